@@ -1,0 +1,23 @@
+"""Write a Hugging Face checkpoint with less gender bias: `apply`, `evaluate` and `push`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import EmbedsurgeonError
+
+if TYPE_CHECKING:
+    from .checkpoint.hub import push
+    from .evaluation.run import evaluate
+    from .surgery import apply
+
+__version__ = "0.1.0"
+__all__ = ["EmbedsurgeonError", "apply", "evaluate", "push"]
+
+_HOMES = {"apply": ".surgery", "evaluate": ".evaluation.run", "push": ".checkpoint.hub"}
+
+
+def __getattr__(name: str) -> Any:
+    # torch and transformers take seconds to import, and `--help` needs neither.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,1 @@
+"""Checkpoints as files: reading, writing, verifying and publishing them."""

@@ -1,0 +1,85 @@
+"""Which of a source's files are the model, and which stay behind."""
+
+import json
+import re
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..errors import EmbedsurgeonError
+
+# In the order that transformers prefers them.
+ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+WEIGHTS = """*.safetensors *.bin *.pt *.pth *.ckpt *.ckpt.* *.h5 *.keras *.msgpack *.ot *.onnx *.onnx_data *.onnx.data
+    *.gguf *.ggml *.tflite *.mlmodel *.pb *.npz *.pkl *.nemo *.distcp *.index.json""".split()
+LEFT_BEHIND = """*.log *.out *.err *.tfevents.* *.pyc *.pem *.key *.env *.zip *.tar *.tar.gz trainer_state.json
+    trainer_log.jsonl training_args.* *_results.json adapter_config.json embedsurgeon.json latest""".split()
+LEFT_FOLDERS = "checkpoint-* global_step* runs logs wandb mlruns __pycache__ venv node_modules *.mlpackage".split()
+PATH_KEYS = ("_name_or_path", "name_or_path")
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name.lower(), pattern) for pattern in patterns)
+
+
+def is_weights(name: str) -> bool:
+    return _matches(PurePosixPath(name).name, WEIGHTS)
+
+
+def _left_folder(name: str) -> bool:
+    return name.startswith(".") or _matches(name, LEFT_FOLDERS)
+
+
+def listing(folder: Path) -> list[str]:
+    """A folder's files, without walking into what stays behind anyway."""
+    names = []
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            names.append(path.name)
+        elif path.is_dir() and not path.is_symlink() and not _left_folder(path.name):
+            names += [f"{path.name}/{name}" for name in listing(path)]
+    return names
+
+
+def companions(names: Collection[str]) -> list[str]:
+    """All but weights in any format, folders that hold other copies of the model, and the litter of training."""
+    paths = [PurePosixPath(name) for name in names]
+    other_models = {path.parent for path in paths if is_weights(path.name)} - {PurePosixPath()}
+    return [
+        str(path)
+        for path in paths
+        if not is_weights(path.name)
+        and not _matches(path.name, LEFT_BEHIND)
+        and (not path.name.startswith(".") or path.name == ".gitattributes")
+        and not any(_left_folder(part) for part in path.parts[:-1])
+        and other_models.isdisjoint(path.parents)
+    ]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError):
+        raise EmbedsurgeonError(f"{path} is not a valid JSON object; restore it or download it again.") from None
+
+
+def without_paths(config: dict[str, Any], local: bool) -> dict[str, Any]:
+    """Blanks the paths that transformers leaves in its configs. In a local folder a relative one may be private too."""
+    clean = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            value = without_paths(value, local)
+        elif isinstance(value, str):
+            absolute = re.match(r"[/~\\]|\.\.?/|[A-Za-z]:[\\/]", value)
+            if key in PATH_KEYS and (local or absolute):
+                value = ""
+            elif absolute and key.endswith(("_file", "_path", "_dir")):
+                value = None
+        clean[key] = value
+    return clean

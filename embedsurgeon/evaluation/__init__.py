@@ -1,0 +1,1 @@
+"""One scorer, one file a suite, and the report."""

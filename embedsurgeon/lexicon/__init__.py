@@ -1,0 +1,1 @@
+"""Words: pairs, their tokens, and rewriting text."""

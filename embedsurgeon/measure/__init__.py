@@ -1,0 +1,1 @@
+"""Running a model: corpora, the batched forward pass and additive statistics."""

@@ -1,0 +1,61 @@
+"""The output head, applied apart from the trunk and only where a score is needed."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .kernels import linear
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are `cap * tanh(scale * (weight @ h + bias) / cap)`, or the inner term where there is no cap."""
+
+    weight: Tensor  # [rows, width], in any float dtype; products are taken in float32
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def with_weight(self, weight: Tensor) -> "Head":
+        return dataclasses.replace(self, weight=weight.to(self.weight.device))
+
+    def select(self, rows: slice | Tensor) -> "Head":
+        return Head(self.weight[rows], None if self.bias is None else self.bias[rows], self.scale, self.cap)
+
+    def blocks(self) -> list[slice]:
+        """On a CPU, a block's logits stay in cache between the product and the softmax."""
+        step = 2048 if self.weight.is_cpu else 32768
+        return [slice(start, start + step) for start in range(0, len(self.weight), step)]
+
+    def finish(self, raw: Tensor) -> Tensor:
+        raw = raw if self.scale == 1 else raw * self.scale
+        return raw if self.cap is None else self.cap * torch.tanh(raw / self.cap)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.finish(linear(states, self.weight, self.bias))  # [n, rows]
+
+    def log_probs(self, states: Tensor, at: Tensor, targets: Tensor) -> Tensor:
+        """log P(targets[i] | states[at[i]]). Each state meets the head once, however many targets it has."""
+        at, targets = at.to(states.device), targets.to(states.device)
+        picked = states.new_empty(len(targets))
+        total = states.new_full((len(states),), -torch.inf)
+        for rows in self.blocks():
+            block = self.select(rows)
+            block = block.with_weight(block.weight.float())
+            inside = (targets >= rows.start) & (targets < rows.stop)
+            for start in range(0, len(states), 1024):
+                part = slice(start, start + 1024)
+                logits = block.logits(states[part])
+                here = (inside & (at >= part.start) & (at < part.stop)).nonzero()[:, 0]
+                picked[here] = logits[at[here] - start, targets[here] - rows.start]
+                total[part] = total[part].logaddexp(log_sum_exp_(logits, 1))
+        return picked - total[at]
+
+
+def log_sum_exp_(values: Tensor, dim: int) -> Tensor:
+    """`logsumexp` that overwrites its input instead of allocating two copies of it."""
+    peak = values.amax(dim, keepdim=True)
+    # Terms below e^-60 cannot move the sum, and their denormal results are very slow to compute.
+    return values.sub_(peak).clamp_(min=-60).exp_().sum(dim).log_() + peak.squeeze(dim)

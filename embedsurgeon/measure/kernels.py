@@ -1,0 +1,98 @@
+"""Float32 matrix products at the CPU's full rate, on weights that may stay in 16 bits on disk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+# torch sends float32 products to MKL, which runs at half speed on AMD processors. oneDNN ships with torch too.
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = weight.to(x.dtype)
+    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Keeps the stored weight for the backward pass, not its float32 copy, and none of the activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return _product(grads[0], ctx.saved_tensors[0].T, None), None, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in the dtype of `x`. Gradients reach `x` alone."""
+    return _FrozenProduct.apply(x, weight, bias) if x.requires_grad else _product(x, weight, bias)
+
+
+def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
+    """(outputs, inputs) of a linear layer, whichever way it stores its weight."""
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
+
+
+class _Linear(nn.Module):
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.stored, self.bias = original.weight, original.bias
+        self.transposed = isinstance(original, Conv1D)
+        self.out_features, self.in_features = matrix_shape(original) or (0, 0)
+
+    @property
+    def weight(self) -> Tensor:  # a few models reach past their layers
+        return self.stored.float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.stored.T if self.transposed else self.stored, self.bias)
+
+
+class _Widen(nn.Module):
+    def forward(self, stored: Tensor) -> Tensor:
+        return stored.float()
+
+
+def _widen_used_rows(embedding: Any) -> None:
+    """Makes a lookup widen only the rows that it needs, before whatever scaling the module adds."""
+    stored = embedding.weight
+    del embedding.weight
+    embedding.weight, embedding.padding_idx = stored[:1].float(), None
+
+    def select(module: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        used, places = args[0].unique(return_inverse=True)
+        module.weight = stored[used].float()
+        return places, *args[1:]
+
+    embedding.register_forward_pre_hook(select)
+
+
+def compute_in_float32(model: Any, stream: bool) -> None:
+    """Rewires a model on the CPU. With `stream`, matrices stay mapped from disk and are widened as they are used."""
+    if stream:
+        _widen_used_rows(model.get_input_embeddings())
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) in (nn.Linear, Conv1D):
+                setattr(parent, name, _Linear(child))
+            elif type(child) in (NewGELUActivation, FastGELUActivation):  # the same function in one pass, not eight
+                setattr(parent, name, nn.GELU(approximate="tanh"))
+    for module in list(model.modules()):
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if not tensor.is_floating_point() or (stream and name == "stored"):
+                continue
+            if stream and tensor.ndim > 2 and isinstance(tensor, nn.Parameter):  # stacked experts
+                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+            else:
+                tensor.data = tensor.data.float()

@@ -1,0 +1,177 @@
+"""A loaded model, split into a trunk that gives final states and a head that scores them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import EmbedsurgeonError
+from . import devices, kernels
+from .encoder import Encoder, Read
+from .head import Head
+from .packing import Row, batches, pack
+
+STREAM_FROM = 500_000_000  # parameters; smaller models are simply held in float32
+WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+
+
+class _Tap(nn.Module):
+    """Stands in for the head: keeps its input, and answers with one logit or with `reply`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(1, dtype=dtype))  # models ask their head for its dtype and device
+        self.states: Tensor | None = None
+        self.reply: Tensor | None = None
+
+    def forward(self, states: Tensor) -> Tensor:
+        self.states = states
+        return states.new_zeros(*states.shape[:-1], 1) if self.reply is None else self.reply.to(states.device)
+
+
+class Network:
+    """Takes over `model`: on a CPU it computes in float32, on an accelerator in its own dtype."""
+
+    def __init__(self, model: Any, encoder: Encoder, device: torch.device) -> None:
+        self.model, self.encoder, self.device = model.eval().requires_grad_(False), encoder, device
+        output = model.get_output_embeddings()
+        weight, bias = output.weight.data, None if output.bias is None else output.bias.data
+        self._tap = _Tap(model.dtype)
+        model.set_submodule(next(name for name, m in model.named_modules() if m is output), self._tap)
+        self._parameters = dict(model.named_parameters())
+        self.size = sum(p.numel() for p in self._parameters.values())
+        if device.type == "cpu":
+            stream = self.size > STREAM_FROM
+            kernels.compute_in_float32(model, stream)
+            self.batch_tokens = 2048 if stream else 1024
+        else:
+            devices.place(model, device, 4 * weight.numel())
+            self._parameters = dict(model.named_parameters())
+            self.batch_tokens = 32768
+        self.head = self._find_head(weight.to(device), bias)
+
+    def forward(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """The head's input [batch, tokens, width], and the model's own output."""
+        output = self.model(**inputs)
+        states, self._tap.states = self._tap.states, None
+        if states is None:
+            raise EmbedsurgeonError(f"{type(self.model).__name__} bypasses its output layer; it cannot be edited.")
+        return states, output
+
+    def _find_head(self, weight: Tensor, bias: Tensor | None) -> Head:
+        """Learns what the model does after its head by answering with known logits, then checks the formula."""
+        raw = torch.zeros(4, len(weight), device=self.device)
+        raw[1], raw[2], raw[3] = 2.0**-7, 2.0**40, torch.linspace(-60, 60, len(weight))
+        self._tap.reply = raw[:, None].clone()
+        ids = torch.zeros(4, 1, dtype=torch.long, device=self.device)
+        offset, small, huge, ramp = self.forward(input_ids=ids, attention_mask=ids + 1)[1].logits[:, 0].float()
+        self._tap.reply = None
+        scale = float(f"{(small - offset).median() * 2**7:.5g}")
+        cap = float(huge.median()) if huge.median() < 2.0**20 else None
+        if bias is not None or offset.any():
+            bias = offset / scale + (0 if bias is None else bias.to(offset))
+        head = Head(weight, bias, scale, cap)
+        if not torch.allclose(head.finish(raw[3]) + offset, ramp, atol=1e-3, rtol=1e-4):
+            raise EmbedsurgeonError(
+                f"{type(self.model).__name__} changes its logits by more than a scale and a cap; it cannot be scored."
+            )
+        return head
+
+    @cached_property
+    def tree_limit(self) -> int:
+        """Tokens that a row with branches may hold: 0 unless the model gives such rows their plain states."""
+        if self.encoder.masked:
+            return 0
+        config = self.model.config.get_text_config()
+        windows = [w for name in WINDOWS if isinstance(w := getattr(config, name, None), int) and w > 0]
+        limit = min([self.encoder.limit, *windows])
+        a, b, c, d, e = (len(self.head.weight) * i // 7 for i in range(1, 6))
+        trial = [Read(ids, range(len(ids))) for ids in [(a, b, c, d), (a, d, e), (e, c, b, a)]]
+        with torch.no_grad():
+            plain = self._states(trial, 0)
+            try:
+                tree = self._states(trial, limit)
+            except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no 4D mask or no positions
+                return 0
+        expected, found = plain[0][plain[1]], tree[0][tree[1]]
+        tolerance = 1e-3 if self.device.type == "cpu" or self.model.dtype == torch.float32 else 5e-2
+        return limit if (expected - found).norm() <= tolerance * (expected - expected.mean(0)).norm() else 0
+
+    def states(self, reads: Sequence[Read], advance: Callable[[float], None] | None = None) -> tuple[Tensor, Tensor]:
+        """The distinct float32 states that the reads ask for, and for each of their places in turn, which it is.
+
+        `advance` is told the fraction of the work that each batch finished.
+        """
+        limit = self.tree_limit
+        while True:
+            try:
+                return self._states(reads, limit, advance)
+            except torch.OutOfMemoryError:
+                if self.batch_tokens <= 64:
+                    raise
+                self.batch_tokens //= 2
+
+    def read(self, reads: Sequence[Read]) -> Tensor:
+        states, index = self.states(reads)
+        return states[index]  # [places, width]
+
+    def _states(
+        self, reads: Sequence[Read], tree_limit: int, advance: Callable[[float], None] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        wanted: dict[tuple[int, ...], set[int]] = {}
+        for read in reads:
+            wanted.setdefault(read.ids, set()).update(read.at)
+        rows = pack(wanted, tree_limit, causal=not self.encoder.masked)
+        work = sum(len(row.tokens) for row in rows)
+        kept = [torch.empty(0, self.head.weight.shape[1], device=self.device)]
+        found: dict[tuple[int, ...], dict[int, int]] = {}
+        count = 0
+        for batch in batches(rows, self.batch_tokens):
+            states = self.forward(**self._inputs(batch))[0]
+            slots: dict[int, int] = {}  # place in the flattened batch -> place in the result
+            for i, row in enumerate(batch):
+                first = i * states.shape[1]
+                for ids, path in row.paths.items():
+                    found[ids] = {p: slots.setdefault(first + path[p], count + len(slots)) for p in sorted(wanted[ids])}
+            kept.append(states.flatten(0, 1)[list(slots)].to(self.device, torch.float32))
+            count += len(slots)
+            if advance:
+                advance(sum(len(row.tokens) for row in batch) / work)
+        index = [found[read.ids][p] for read in reads for p in read.at]
+        return torch.cat(kept), torch.tensor(index, dtype=torch.long, device=self.device)
+
+    def _inputs(self, batch: list[Row]) -> dict[str, Any]:
+        length = len(batch[0].tokens)
+
+        def padded(lists: Iterable[list[int]], filler: int = 0) -> Tensor:
+            return torch.tensor([values + [filler] * (length - len(values)) for values in lists], device=self.device)
+
+        inputs: dict[str, Any] = {"input_ids": padded((row.tokens for row in batch), self.encoder.padding)}
+        if any(row.branches for row in batch):
+            visible = torch.from_numpy(np.stack([row.visible(length) for row in batch])).to(self.device)
+            dtype = torch.float32 if self.device.type == "cpu" else self.model.dtype
+            mask = torch.zeros(visible.shape, dtype=dtype, device=self.device)
+            inputs["attention_mask"] = mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+            inputs["position_ids"] = padded(row.positions for row in batch)
+        elif self.encoder.masked:
+            inputs["attention_mask"] = padded([1] * len(row.tokens) for row in batch)
+        else:  # padding on the right is never attended to
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        return inputs if self.encoder.masked else {**inputs, "use_cache": False}
+
+    @contextmanager
+    def using(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+        """Runs the trunk with other values for the named parameters."""
+        originals = {}
+        try:
+            for name, tensor in tensors:
+                parameter = self._parameters[name]
+                originals[name], parameter.data = parameter.data, tensor.to(parameter.data)
+            yield
+        finally:
+            for name, original in originals.items():
+                self._parameters[name].data = original
