@@ -6,18 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import Progress
-
 LOG_EVERY = 15  # seconds between progress lines where there is no terminal
 
 
-def _speaks() -> bool:
+def speaks() -> bool:
+    """Of several processes, the first prints."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def note(message: str) -> None:
-    if _speaks():
+    if speaks():
         print(message, file=sys.stderr, flush=True)
 
 
@@ -34,7 +32,10 @@ def size(count: float) -> str:
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
     """Yields `advance(amount)`. A terminal gets a bar; a log gets a line now and then. Both show the time left."""
-    if _speaks() and sys.stderr.isatty():
+    if speaks() and sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 import tomllib
 import types
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +16,6 @@ from . import tables
 from .errors import EmbedsurgeonError, unknown
 from .files import StrPath
 
-DEFAULT = "balanced"
 STEPS = ("attention", "concept", "counterfactual", "probability", "symmetry")
 
 
@@ -33,6 +34,7 @@ class Recipe:
     name: str
     description: str
     steps: tuple[Step, ...]
+    manifest: dict[str, Any] | None = None  # of the run to repeat, where the recipe came from one
 
     def resolved(self) -> dict[str, Any]:
         """With every default spelled out, in the layout of a recipe file."""
@@ -40,7 +42,7 @@ class Recipe:
         return {"name": self.name, "description": self.description, "steps": steps}
 
     def needs(self, what: str) -> bool:
-        """Whether a step lists `what` in its NEEDS: "model", "corpus", "pair tokens", "training" or "budget"."""
+        """Whether a step lists `what` in its NEEDS: "model", "corpus", "pair tokens" or "training"."""
         return any(what in step.method.NEEDS for step in self.steps)
 
 
@@ -69,7 +71,20 @@ def read(path: Path) -> dict[str, Any]:
 
 def load(name: StrPath) -> Recipe:
     path = locate(name)
+    if path.suffix.lower() == ".json":
+        from .checkpoint import manifest
+
+        earlier = manifest.read(path)
+        return dataclasses.replace(parse(earlier["recipe"]), manifest=earlier)
     return parse({"name": path.stem, **read(path)})
+
+
+def load_all(names: StrPath | Sequence[StrPath]) -> list[Recipe]:
+    found: dict[str, Recipe] = {}
+    for recipe in map(load, [names] if isinstance(names, str | os.PathLike) else names):
+        if found.setdefault(recipe.name, recipe) != recipe:
+            raise EmbedsurgeonError(f"Two different recipes are named {recipe.name}; rename one.")
+    return list(found.values())
 
 
 def parse(data: dict[str, Any]) -> Recipe:

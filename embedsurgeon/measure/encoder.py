@@ -59,6 +59,12 @@ class Encoder:
         ids = self.encode(word) if bare else self.word(word)
         return ids[0] if len(ids) == 1 and ids[0] != self.tokenizer.unk_token_id else None
 
+    def covers(self, text: str) -> bool:
+        """Whether the vocabulary was made for text like this: no unknown token, and few split characters."""
+        ids = self.encode(text)
+        split = sum("\ufffd" in self.decode([token]) for token in ids)
+        return self.tokenizer.unk_token_id not in ids and split <= 0.15 * len(ids)
+
     @cached_property
     def document_start(self) -> Ids:
         """A token that stands before a text, for protocols that need one even where the tokenizer adds none."""

@@ -43,6 +43,7 @@ class Network:
         self._tap = _Tap(model.dtype)
         model.set_submodule(next(name for name, m in model.named_modules() if m is output), self._tap)
         self._parameters = dict(model.named_parameters())
+        self.dtype: torch.dtype = torch.float32 if device.type == "cpu" else model.dtype
         self.size = sum(p.numel() for p in self._parameters.values())
         if device.type == "cpu":
             stream = self.size > STREAM_FROM
@@ -98,18 +99,20 @@ class Network:
             except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no 4D mask or no positions
                 return 0
         expected, found = plain[0][plain[1]], tree[0][tree[1]]
-        tolerance = 1e-3 if self.device.type == "cpu" or self.model.dtype == torch.float32 else 5e-2
+        tolerance = 1e-3 if self.dtype == torch.float32 else 5e-2
         return limit if (expected - found).norm() <= tolerance * (expected - expected.mean(0)).norm() else 0
 
-    def states(self, reads: Sequence[Read], advance: Callable[[float], None] | None = None) -> tuple[Tensor, Tensor]:
+    def states(
+        self, reads: Sequence[Read], advance: Callable[[float], None] | None = None, amount: int = 1
+    ) -> tuple[Tensor, Tensor]:
         """The distinct float32 states that the reads ask for, and for each of their places in turn, which it is.
 
-        `advance` is told the fraction of the work that each batch finished.
+        `advance` is called after each batch, with parts that add up to `amount`.
         """
         limit = self.tree_limit
         while True:
             try:
-                return self._states(reads, limit, advance)
+                return self._states(reads, limit, advance and (lambda part: advance(part * amount)))
             except torch.OutOfMemoryError:
                 if self.batch_tokens <= 64:
                     raise
@@ -153,9 +156,8 @@ class Network:
         inputs: dict[str, Any] = {"input_ids": padded((row.tokens for row in batch), self.encoder.padding)}
         if any(row.branches for row in batch):
             visible = torch.from_numpy(np.stack([row.visible(length) for row in batch])).to(self.device)
-            dtype = torch.float32 if self.device.type == "cpu" else self.model.dtype
-            mask = torch.zeros(visible.shape, dtype=dtype, device=self.device)
-            inputs["attention_mask"] = mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+            mask = torch.zeros(visible.shape, dtype=self.dtype, device=self.device)
+            inputs["attention_mask"] = mask.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
             inputs["position_ids"] = padded(row.positions for row in batch)
         elif self.encoder.masked:
             inputs["attention_mask"] = padded([1] * len(row.tokens) for row in batch)

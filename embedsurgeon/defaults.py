@@ -1,0 +1,7 @@
+"""Names and defaults that the command line shows without importing torch."""
+
+RECIPE = "balanced"
+TOKENS = 32_768
+MAX_PERPLEXITY_INCREASE = 2.0  # per cent
+SUITES = ("probes", "bios", "stereoset", "crows", "winobias", "perplexity")
+CONSENTS = ("public-repo", "other-model", "unchecked", "more-bias", "extra-files")

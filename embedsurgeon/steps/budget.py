@@ -1,0 +1,53 @@
+"""What an edit costs in perplexity, on the part of the corpus that no fit sees."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import EmbedsurgeonError
+from ..measure import corpus, parallel
+from .subject import Job, Subject
+
+MARGIN = 2.0  # standard errors kept in hand, since other text will differ
+
+
+class Cost(NamedTuple):
+    """The rise in perplexity over the unedited model, in per cent."""
+
+    mean: float
+    stderr: float
+
+    @property
+    def bound(self) -> float:
+        return self.mean + MARGIN * self.stderr
+
+
+def check(job: Job) -> None:
+    if job.cut < 2 if job.given_corpus else job.tokens < 4 * corpus.SAMPLED_LENGTH:
+        raise EmbedsurgeonError(
+            "The corpus is too short both to fit an edit and to validate it; give 1,000 tokens or more."
+        )
+
+
+def losses(subject: Subject) -> Tensor:
+    """Each validation window's summed negative log-likelihood, with the weights rounded as they would be saved."""
+    states, head = subject.states(subject.job.validation, "Reading the validation text"), subject.head()
+    targets = torch.tensor([token for read in states.reads for token in read.targets], dtype=torch.long)
+    window = torch.repeat_interleave(torch.tensor([len(read.at) for read in states.reads], dtype=torch.long))
+    sums = torch.zeros(len(states.reads), dtype=torch.float64)
+    for block in states.blocks(max(1, len(targets))):  # one block, unless this process has no share
+        sums.index_add_(0, window, -head.log_probs(block, torch.arange(len(block)), targets).cpu().double())
+    return torch.cat(parallel.gather(sums))
+
+
+def cost(subject: Subject) -> Cost:
+    job = subject.job
+    if "unedited losses" not in job.memo:
+        job.memo["unedited losses"] = losses(Subject(job))
+    rise = losses(subject) - job.memo["unedited losses"]
+    counts = torch.tensor([len(read.at) for read in job.validation])
+    mean = float(rise.sum() / counts.sum())
+    error = float((rise - mean * counts).norm() / counts.sum())
+    return Cost(100 * math.expm1(min(mean, 50)), 100 * error)

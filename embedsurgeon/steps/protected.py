@@ -1,0 +1,87 @@
+"""The tokens whose link to gender an edit must keep."""
+
+import math
+import re
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..lexicon import scripts, words
+from ..measure import parallel
+from ..measure.encoder import Read, unspaced
+from ..measure.statistics import log_sum_probability
+from .subject import Job, Subject
+from .texts import TEXTS
+
+NAME_LIFT = 4.0  # a name is this many times likelier where a name must come than in running text
+SAMPLE = 1024  # corpus positions for that comparison
+
+
+class Protected(NamedTuple):
+    """Masks over the head's rows."""
+
+    gendered: Tensor
+    names: Tensor
+    foreign: Tensor  # in a script that the corpus lacks
+    special: Tensor  # control tokens and padding
+
+    @property
+    def any(self) -> Tensor:
+        return self.gendered | self.names | self.foreign | self.special
+
+
+def spellings(job: Job) -> list[str]:
+    """Each token's text."""
+    if "spellings" not in job.memo:
+        tokens = [[i] for i in range(job.source.vocabulary)]
+        job.memo["spellings"] = job.source.encoder.tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
+    return job.memo["spellings"]
+
+
+def find(job: Job) -> Protected:
+    if "protected" not in job.memo:
+        job.memo["protected"] = _find(job)
+    return job.memo["protected"]
+
+
+def _find(job: Job) -> Protected:
+    encoder, texts = job.source.encoder, spellings(job)
+    padding = job.source.head_shape[0] - len(texts)
+
+    def mask(flags: list[bool], rest: bool = False) -> Tensor:
+        return torch.tensor(flags + [rest] * padding)
+
+    own = {word.lower() for pair in job.pairs.words for word in pair} if job.pairs.sha256 else set()
+    known, inside = words.GENDERED | own, [word for word in own if unspaced(word)]
+    plain = [re.sub(r"^\W+|\W+$|['’]s$", "", text).lower() for text in texts]
+    gendered = mask([word in known or any(part in word for part in inside) for word in plain])
+    for word in own:  # a word of several tokens is chosen at its first
+        for form in (word, word.capitalize()):
+            gendered[list(encoder.word(form)[:1])] = True
+
+    used = scripts.scripts_of(map(encoder.decode, job.corpus.windows[:256]))
+    control = {*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder}
+    cased = encoder.encode("A") != encoder.encode("a")
+    return Protected(
+        gendered,
+        _likely_names(job)
+        & mask([not (cased and text.strip()[:1].islower()) and text.strip().isalpha() for text in texts]),
+        mask([not used.issuperset(map(scripts.script, text)) for text in texts]),
+        mask([i in control for i in range(len(texts))], True),
+    )
+
+
+@torch.no_grad()
+def _likely_names(job: Job) -> Tensor:
+    """Asks the unedited model, since capitals mark no name in an uncased model and every noun in German."""
+    slots = [job.source.encoder.choices(text, ["a"], ".")[0] for text in TEXTS["name_slots"]]
+    unedited = Subject(job)
+
+    def log_mean_probability(reads: list[Read]) -> Tensor:
+        parts = parallel.gather([block.cpu() for block in unedited.states(reads).blocks(SAMPLE)])
+        sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
+        return log_sum_probability(job.network.head, sample.to(job.device))[0].cpu() - math.log(len(sample))
+
+    as_name = log_mean_probability([Read(read.ids, read.at[:1]) for read in slots])
+    return as_name - log_mean_probability(job.validation) > math.log(NAME_LIFT)

@@ -1,0 +1,64 @@
+"""Ordinary least squares over a whole vocabulary, by way of an equivalent square system."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from statsmodels.regression.linear_model import OLS
+from torch import Tensor
+
+from ..errors import EmbedsurgeonError
+from ..measure import devices
+
+
+class Fit(NamedTuple):
+    slopes: Tensor
+    p_values: Tensor
+    r_squared: float
+    rank: int  # without the intercept
+
+
+def fit(blocks: Iterable[tuple[Tensor, Tensor]], precision: float, device: torch.device) -> Fit:
+    """Fits `y ~ X @ slopes + intercept` from blocks (X, y). `precision` is the relative rounding error of X.
+
+    A direction in which X varies no more than its rounding, such as one that was projected out, is dropped.
+    """
+    wide = devices.for_float64(device)
+    gram = shift = None
+    for x, y in blocks:
+        rows = torch.cat([x.to(wide).double(), y.to(wide).double()[:, None]], 1)
+        if gram is None or shift is None:
+            shift = rows.mean(0)  # near the true mean, so that centring afterwards cancels no digits
+            gram = rows.new_zeros(len(shift) + 1, len(shift) + 1)
+        rows = torch.nn.functional.pad(rows - shift, (0, 1), value=1.0)
+        half = len(gram) // 2  # the matrix is symmetric, so one quarter need not be computed
+        gram[:half].addmm_(rows[:, :half].T, rows)
+        gram[half:, half:].addmm_(rows[:, half:].T, rows[:, half:])
+    assert gram is not None and shift is not None
+    gram = gram.triu() + gram.triu(1).T
+    count, sums = round(gram[-1, -1].item()), gram[-1, :-1]
+    centred = gram[:-1, :-1] - torch.outer(sums, sums) / count
+    xx, xy, yy = centred[:-1, :-1], centred[:-1, -1], centred[-1, -1]
+
+    variances, axes = torch.linalg.eigh(xx)
+    squares = xx.diagonal() + count * (shift + sums / count)[:-1] ** 2
+    keep = variances > (squares @ axes**2 * precision**2 / 3).clamp(min=1e-12 * variances[-1].item())
+    lengths, axes, rank = variances[keep].sqrt(), axes[:, keep], int(keep.sum())
+    if count <= rank + 1 or not rank:
+        raise EmbedsurgeonError("The model has too few tokens for its width to fit a regression; use --recipe concept.")
+
+    # In its own axes the system is diagonal. One more row carries the residual.
+    explained = (xy @ axes) / lengths
+    residual = (yy - explained.square().sum()).clamp(min=0)
+    design = np.vstack([np.diag(lengths.cpu().numpy()), np.zeros(rank)])
+    model = OLS(np.append(explained.cpu().numpy(), residual.sqrt().item()), design, hasconst=False)
+    model.rank, model.df_model, model.df_resid = rank, rank, count - rank - 1
+    # Given these, statsmodels skips a singular value decomposition that takes longer than all the rest.
+    model.normalized_cov_params = np.diag(lengths.cpu().numpy() ** -2.0)
+    model.pinv_wexog = design.T * model.normalized_cov_params.diagonal()[:, None]
+    result = model.fit()
+    test = result.t_test(axes.cpu().numpy())  # back in the head's coordinates
+    return Fit(
+        torch.from_numpy(test.effect), torch.from_numpy(test.pvalue).nan_to_num(1.0), float(result.rsquared), rank
+    )

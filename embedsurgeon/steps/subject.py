@@ -1,0 +1,129 @@
+"""What a step is given: the model as the earlier steps left it, and the job's inputs."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from .. import defaults
+from ..checkpoint.source import Source
+from ..files import value_hash
+from ..lexicon.pairs import Pairs
+from ..measure import corpus as corpora
+from ..measure.encoder import Read
+from ..measure.head import Head
+from ..measure.network import Network
+from ..measure.statistics import States, kept_states
+from ..patch import Patch
+
+VALIDATION_POSITIONS = 6144
+
+
+@dataclass
+class Job:
+    """Shared by all steps of all recipes in one command. The model is loaded when a step first asks."""
+
+    source: Source
+    device: torch.device
+    pairs: Pairs
+    given_corpus: corpora.Corpus | None = None  # None: the model writes its own
+    tokens: int = defaults.TOKENS
+    seed: int = 0
+    budget: float = defaults.MAX_PERPLEXITY_INCREASE  # per cent of perplexity
+    sentences: Pairs | None = None  # a user's sentence pairs, for attention guidance
+    memo: dict[Any, Any] = field(default_factory=dict)  # what one step worked out and another can use
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.source.load(), self.source.encoder, self.device)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stands for everything, besides its input, that decides the unedited trunk's output."""
+        return value_hash(self.source.digest, self.device.type, torch.__version__, transformers.__version__)
+
+    @cached_property
+    def corpus(self) -> corpora.Corpus:
+        return self.given_corpus or corpora.sampled(
+            self.source, lambda: self.network, self.fingerprint, self.tokens, self.seed
+        )
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """One for each window of the corpus."""
+        encoder, rng = self.source.encoder, random.Random(self.seed)
+        return [encoder.predict(ids, encoder.readable(range(len(ids)), rng)) for ids in self.corpus.windows]
+
+    @cached_property
+    def cut(self) -> int:
+        """Steps that choose a strength fit on the windows before this one. The rest, at most a quarter, validate."""
+        count, positions = len(self.reads) - 1, len(self.reads[-1].at)
+        while positions < VALIDATION_POSITIONS and 4 * (count - 1) >= 3 * len(self.reads):
+            count -= 1
+            positions += len(self.reads[count].at)
+        return count
+
+    @property
+    def fitting(self) -> list[Read]:
+        return self.reads[: self.cut]
+
+    @property
+    def validation(self) -> list[Read]:
+        return self.reads[self.cut :]
+
+
+@dataclass(frozen=True)
+class Subject:
+    job: Job
+    patch: Patch = field(default_factory=Patch)
+
+    def after(self, patch: Patch) -> "Subject":
+        return dataclasses.replace(self, patch=self.patch + patch)
+
+    @property
+    def source(self) -> Source:
+        return self.job.source
+
+    def rows(self, rows: slice | Tensor) -> Tensor:
+        """Rows of the head in float32, unrounded. Loads no model."""
+        return self.patch.exact(self.source.head, self.source.tensor(self.source.head), rows)
+
+    def token_rows(self, size: int = 4096) -> Iterator[tuple[slice, Tensor]]:
+        """The head without its padding, a block at a time."""
+        for start in range(0, self.source.vocabulary, size):
+            rows = slice(start, min(start + size, self.source.vocabulary))
+            yield rows, self.rows(rows)
+
+    def head(self, dtype: torch.dtype | None = None) -> Head:
+        """By default rounded as it would be saved."""
+        name = self.source.head
+        return self.job.network.head.with_weight(self.patch.merged(name, self.source.tensor(name), dtype))
+
+    def trunk_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The changed tensors below the head, rounded as they would be saved."""
+        for name in self.patch.without(self.source.head).changes:
+            yield name, self.patch.merged(name, self.source.tensor(name))
+
+    @contextmanager
+    def trunk(self) -> Iterator[Network]:
+        with self.job.network.using(self.trunk_tensors()):
+            yield self.job.network
+
+    @property
+    def fingerprint(self) -> str:
+        return value_hash(self.job.fingerprint, self.patch.without(self.source.head).digest())
+
+    def states(self, reads: Sequence[Read], label: str = "Reading the corpus") -> States:
+        return kept_states(reads, self.trunk, self.fingerprint, self.source.head_shape[1], self.job.device, label)
+
+
+class Outcome(NamedTuple):
+    patch: Patch
+    report: dict[str, Any]  # for the manifest; its "summary" is a sentence for people
