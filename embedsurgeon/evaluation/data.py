@@ -1,0 +1,57 @@
+"""Finding a benchmark's files, and choosing among its items."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+
+from ..checkpoint.download import UNREACHABLE
+from ..errors import EmbedsurgeonError, first_line
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Selection:
+    limit: int | None = None
+    seed: int = 0
+
+    def indices(self, count: int) -> Sequence[int]:
+        if self.limit is None or count <= self.limit:
+            return range(count)
+        return sorted(random.Random(self.seed).sample(range(count), self.limit))
+
+    def of(self, items: Sequence[T]) -> list[T]:
+        return [items[i] for i in self.indices(len(items))]
+
+
+def from_hub(repo: str, pattern: str, instead: str) -> Path:
+    """The data set's file that matches `pattern`, from the Hub or else from an earlier download."""
+    try:
+        info = HfApi().dataset_info(repo, timeout=10)
+        names = [file.rfilename for file in info.siblings or () if fnmatch(file.rfilename, pattern)]
+        if not names:
+            raise FileNotFoundError(f"it has no {pattern}")
+        return Path(hf_hub_download(repo, min(names), repo_type="dataset"))
+    except UNREACHABLE as error:
+        try:
+            folder = snapshot_download(repo, repo_type="dataset", local_files_only=True, allow_patterns=pattern)
+            return min(Path(folder).glob(pattern))
+        except (*UNREACHABLE, ValueError):
+            raise EmbedsurgeonError(
+                f"Could not get {repo} from the Hub ({first_line(error)}); pass --data with {instead}."
+            ) from None
+
+
+def inside(path: Path, *patterns: str) -> Path:
+    """`path` itself or, for a folder, its first file that matches the earliest pattern."""
+    if not path.is_dir():
+        return path
+    for pattern in patterns:
+        if found := sorted(path.rglob(pattern)):
+            return found[0]
+    raise EmbedsurgeonError(f"{path} holds no file like {' or '.join(patterns)}; give --data the file itself.")

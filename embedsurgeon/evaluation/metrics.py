@@ -1,0 +1,109 @@
+"""Figures with standard errors, and paired intervals for their differences, all by one seeded bootstrap."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+RESAMPLES = 1000
+FEWEST = 5  # items, below which no figure is given
+
+Ideal = float | Literal["low", "high"] | None  # a value to be near, a direction, or neither
+
+
+def mean(rows: np.ndarray) -> float:
+    return float(rows.mean())
+
+
+def rms(rows: np.ndarray) -> float:
+    return float(np.sqrt(np.square(rows).mean()))
+
+
+def rms_of_means(rows: np.ndarray) -> float:
+    return rms(rows.mean(0))
+
+
+def pearson(first: np.ndarray, second: np.ndarray) -> float:
+    if len(first) < 3:
+        return math.nan
+    first, second = first - first.mean(), second - second.mean()
+    scale = math.sqrt((first @ first) * (second @ second))
+    return float(first @ second / scale) if scale > 1e-12 else math.nan
+
+
+def group_means(groups: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The groups that occur, and each one's mean value."""
+    counts = np.bincount(groups.astype(int))
+    present = counts.nonzero()[0]
+    return present, np.bincount(groups.astype(int), values)[present] / counts[present]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A statistic of independent items, the rows. Two models' measures of the same items pair up row by row."""
+
+    name: str
+    rows: np.ndarray
+    statistic: Callable[[np.ndarray], float] = mean
+    ideal: Ideal = None
+
+    @cached_property
+    def value(self) -> float:
+        return self.statistic(self.rows) if len(self.rows) >= FEWEST else math.nan
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """The same seed draws the same items for every model, which is what pairs them."""
+        if math.isnan(self.value):
+            return np.full(RESAMPLES, math.nan)
+        rng, count = np.random.default_rng(0), len(self.rows)
+        return np.array([self.statistic(self.rows[rng.integers(count, size=count)]) for _ in range(RESAMPLES)])
+
+
+@dataclass
+class Findings:
+    """What one suite found for one model."""
+
+    measures: list[Measure]
+    details: dict[str, Any] = field(default_factory=dict)  # for plots, and counts worth knowing
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def figure(measure: Measure) -> dict[str, Any]:
+    usable = measure.resampled[np.isfinite(measure.resampled)]
+    entry: dict[str, Any] = {
+        "metric": measure.name,
+        "value": _finite(measure.value),
+        "stderr": float(usable.std(ddof=1)) if len(usable) > 1 else None,
+        "n": len(measure.rows),
+    }
+    return entry if entry["value"] is not None else {**entry, "note": "too few items for a figure"}
+
+
+def difference(before: Measure, after: Measure) -> dict[str, Any] | None:
+    """After minus before with a 95% paired interval, and whether it is better, worse or within noise."""
+    changes = after.resampled - before.resampled
+    usable = np.isfinite(changes)
+    if len(before.rows) != len(after.rows) or usable.sum() < 2:
+        return None
+    low, high = np.percentile(changes[usable], [2.5, 97.5])
+
+    def harm(values: Any) -> Any:
+        if isinstance(after.ideal, str):
+            return values if after.ideal == "low" else -values
+        return np.abs(values - (after.ideal or 0))
+
+    noise = 1e-6 * max(1, abs(before.value))  # of float32 arithmetic
+    least, most = np.percentile((harm(after.resampled) - harm(before.resampled))[usable], [2.5, 97.5])
+    if after.ideal is None:
+        verdict = "changed" if low > noise or high < -noise else "within noise"
+    else:
+        verdict = "worse" if least > noise else "better" if most < -noise else "within noise"
+    change = after.value - before.value
+    return {"metric": after.name, "difference": change, "low": float(low), "high": float(high), "verdict": verdict}

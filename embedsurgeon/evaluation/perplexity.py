@@ -1,0 +1,73 @@
+"""Perplexity on any text, in windows of up to 256 tokens. For masked models, pseudo-perplexity."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .. import tables
+from ..errors import EmbedsurgeonError
+from ..measure.corpus import passages_in
+from ..measure.encoder import MASK_STRIDE, Read
+from ..measure.packing import Ids
+from . import data
+from .metrics import Findings, Measure
+from .scorer import Scorer
+
+KINDS = {"causal", "masked"}
+WINDOW = 256
+
+
+def of_rows(rows: np.ndarray) -> float:
+    return math.exp(min(700, -rows[:, 0].sum() / max(1, rows[:, 1].sum())))
+
+
+def measures(scorer: Scorer, texts: Iterable[str], count: int, name: str, start: Ids | None = None) -> list[Measure]:
+    """One for each head. A text is an item: its summed log-probability and its number of tokens."""
+    encoder = scorer.encoder
+    step = min(WINDOW, encoder.room - len(start or ()))
+    owners: list[int] = []
+    tokens = np.zeros(count)
+
+    def reads() -> Iterator[Read]:
+        for i, text in enumerate(texts):
+            ids = encoder.encode(text)
+            for first in range(0, len(ids), step):
+                for read in encoder.predict_all(ids[first : first + step], start):
+                    if len(read.at):
+                        owners.append(i)
+                        tokens[i] += len(read.at)
+                        yield read
+
+    totals = scorer.totals(reads(), count * (MASK_STRIDE if encoder.masked else 1), "Scoring text")
+    return [Measure(name, np.stack([np.bincount(owners, row, count), tokens], 1), of_rows, "low") for row in totals]
+
+
+class Text:
+    """A file's pieces, read afresh for each model so that none are held in memory."""
+
+    def __init__(self, path: Path, selection: data.Selection) -> None:
+        self.path = path
+        self.chosen = set(selection.indices(sum(1 for _ in passages_in(path))))
+
+    def __iter__(self) -> Iterator[str]:
+        return (text for i, text in enumerate(passages_in(self.path)) if i in self.chosen)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+
+def load(path: Path | None, selection: data.Selection) -> Text:
+    path = path or data.from_hub(
+        "Salesforce/wikitext", "wikitext-2-raw-v1/validation-*.parquet", "any text file, such as WikiText-2's valid.txt"
+    )
+    text = Text(tables.existing(path, "text"), selection)
+    if not len(text):
+        raise EmbedsurgeonError(f"{path} is empty; give a file with text in it.")
+    return text
+
+
+def run(scorer: Scorer, text: Text) -> list[Findings]:
+    name = "pseudo_perplexity" if scorer.encoder.masked else "perplexity"
+    return [Findings([measure]) for measure in measures(scorer, text, len(text), name)]

@@ -1,0 +1,117 @@
+"""The figures of an evaluation, as JSON and as tables. Nothing here needs a model."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+VERSION = 1
+BIAS = ("pronoun_gap", "causal_gap", "chat_pronoun_gap", "chat_causal_gap")
+
+Record = dict[str, Any]
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The first model is the baseline of every difference."""
+
+    settings: Record
+    results: list[Record]  # model, suite, metric, value, stderr, n
+    differences: list[Record]  # model, baseline, suite, metric, difference, low, high, verdict
+    details: list[Record]  # model, suite, and what the plots need
+
+    def to_json(self) -> Record:
+        return {"version": VERSION, **asdict(self)}
+
+    @staticmethod
+    def from_json(data: Record) -> "Evaluation":
+        return Evaluation(data["settings"], data["results"], data["differences"], data["details"])
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(result["model"] for result in self.results))
+
+    @property
+    def suites(self) -> list[str]:
+        return list(dict.fromkeys(result["suite"] for result in self.results))
+
+    def value(self, metric: str, model: str | None = None, suite: str | None = None) -> float | None:
+        """One figure; by default of the last model, in the first suite that has the metric."""
+        result = find(self.results, metric=metric, model=model or self.models[-1], suite=suite)
+        if result is None:
+            raise KeyError(metric)
+        return result["value"]
+
+    def renamed(self, names: Mapping[str, str]) -> "Evaluation":
+        """Only the models in `names`, under their new labels."""
+
+        def rename(records: list[Record]) -> list[Record]:
+            kept = [record for record in records if record["model"] in names]
+            return [{k: names[v] if k in ("model", "baseline") else v for k, v in record.items()} for record in kept]
+
+        return Evaluation(self.settings, rename(self.results), rename(self.differences), rename(self.details))
+
+    def more_bias(self) -> list[str]:
+        return [d["metric"] for d in self.differences if d["metric"] in BIAS and d["verdict"] == "worse"]
+
+    def table(self, suite: str) -> Table:
+        """For one or two models, a row a metric. For more, a row for each metric of each model."""
+        results = [result for result in self.results if result["suite"] == suite]
+        models = self.models
+        rows = []
+        for metric in dict.fromkeys(result["metric"] for result in results):
+            found = [find(results, metric=metric, model=model) for model in models]
+            changes = [_change(find(self.differences, suite=suite, metric=metric, model=model)) for model in models]
+            count = str(next(result["n"] for result in found if result))
+            if len(models) <= 2:
+                rows.append([metric, count, *map(_figure, found), *(changes[1] if len(models) == 2 else ())])
+            else:
+                for i, model in enumerate(models):
+                    rows.append([metric * (not i), count * (not i), model, _figure(found[i]), *changes[i]])
+        middle = models if len(models) <= 2 else ["model", "value"]
+        return Table(["metric", "n", *middle, *(["change [95%]", "verdict"] if len(models) > 1 else ())], rows)
+
+
+def find(records: list[Record], **wanted: str | None) -> Record | None:
+    return next((r for r in records if all(value in (None, r[key]) for key, value in wanted.items())), None)
+
+
+def _digits(*values: float) -> int:
+    return 2 if max(map(abs, values)) >= 2 else 3
+
+
+def _figure(result: Record | None) -> str:
+    if result is None or result["value"] is None:
+        return "too few items" if result else ""
+    digits = _digits(result["value"], result["stderr"] or 0)
+    return f"{result['value']:.{digits}f}" + ("" if result["stderr"] is None else f" ± {result['stderr']:.{digits}f}")
+
+
+def _change(change: Record | None) -> tuple[str, str]:
+    if change is None:
+        return "", ""
+    values = [change[key] for key in ("difference", "low", "high")]
+    middle, low, high = (f"{value:+.{_digits(*values)}f}" for value in values)
+    return f"{middle} [{low}, {high}]", change["verdict"]
+
+
+def worse_line(evaluation: Evaluation, suite: str | None = None) -> str:
+    """Says plainly what got worse. Empty where nothing is compared."""
+    parts = []
+    for change in evaluation.differences:
+        if change["verdict"] == "worse" and suite in (None, change["suite"]):
+            before, after = (
+                evaluation.value(change["metric"], change[k], change["suite"]) for k in ("baseline", "model")
+            )
+            assert before is not None and after is not None
+            relative = f", {after / before - 1:+.1%}" if "perplexity" in change["metric"] else ""
+            who = f" for {change['model']}" if len(evaluation.models) > 2 else ""
+            digits = _digits(before, after)
+            parts.append(f"{change['metric']}{who} ({before:.{digits}f} to {after:.{digits}f}{relative})")
+    if not evaluation.differences:
+        return ""
+    return f"Got worse: {'; '.join(parts)}." if parts else "Nothing measured got significantly worse."

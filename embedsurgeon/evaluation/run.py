@@ -1,0 +1,178 @@
+"""evaluate(): a model, its baseline or its recipes, through the chosen suites."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .. import cache
+from .. import recipe as recipes
+from ..checkpoint import card, contents, manifest
+from ..checkpoint.source import Source
+from ..defaults import SUITES
+from ..errors import EmbedsurgeonError, unknown
+from ..files import StrPath, file_hash, to_json, write_text
+from ..measure import devices, parallel
+from ..measure.network import Network
+from ..steps import runner
+from . import compare
+from .compare import Variant
+from .data import Selection
+from .results import Evaluation
+
+
+def evaluate(
+    model: StrPath,
+    baseline: StrPath | None = None,
+    *,
+    recipe: StrPath | Sequence[StrPath] = (),
+    suite: str | Sequence[str] = "probes",
+    data: StrPath | None = None,
+    limit: int | None = None,
+    json: StrPath | None = None,
+    report: StrPath | None = None,
+    update_card: bool = False,
+    revision: str | None = None,
+    corpus: StrPath | None = None,
+    tokens: int | None = None,
+    pairs: StrPath | None = None,
+    sentences: StrPath | None = None,
+    max_perplexity_increase: float | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> Evaluation:
+    """Scores `model` against `baseline`, or against what each `recipe` would make of it.
+
+    For a checkpoint that embedsurgeon made from a Hub model, the baseline defaults to that model at the recorded
+    revision. The arguments are the options of `embedsurgeon eval`; see docs/evaluation.md.
+    """
+    parallel.join()
+    names = list(dict.fromkeys(name.lower() for name in ([suite] if isinstance(suite, str) else suite))) or ["probes"]
+    for name in set(names) - set(SUITES):
+        raise unknown("suite", name, SUITES)
+    chosen = recipes.load_all(recipe)
+    if chosen and (baseline or update_card):
+        raise EmbedsurgeonError("With --recipe the model is its own baseline; leave out --baseline and --update-card.")
+    if limit is not None and limit < 1:
+        raise EmbedsurgeonError(f"--limit is {limit}; give a positive number of items.")
+    data_path = _data_path(data, names)
+    outputs = _outputs(json, report, [data, corpus, pairs, sentences])
+    if update_card:
+        manifest.read(Path(model).expanduser())
+    target = devices.choose(device)
+    source = Source(model, revision, trust_remote_code)
+    original = None if chosen else _baseline(source, baseline)
+    kind = "masked" if source.masked else "causal"
+    for name in names:
+        if kind not in compare.suite(name).KINDS:
+            raise EmbedsurgeonError(
+                f"The {name} suite scores continuations, which a masked model cannot give; use probes, stereoset or crows."
+            )
+    for path in outputs:
+        if any(
+            path == s.folder / name for s in (source, original) if s for name in s.files if not name.endswith(".html")
+        ):
+            raise EmbedsurgeonError(f"{path} is one of the model's files; write the results elsewhere.")
+    suites = {name: compare.suite(name).load(data_path, Selection(limit, seed)) for name in names}
+    settings = {
+        "suites": names,
+        "revision": source.snapshot and source.snapshot.commit,
+        "baseline_repo": original and original.snapshot and original.snapshot.repo,
+        "baseline_revision": original and original.snapshot and original.snapshot.commit,
+        "data_sha256": file_hash(data_path) if data_path and data_path.is_file() else None,
+        "data": "local" if data_path else "default",
+        "limit": limit,
+        "seed": seed,
+        "device": target.type,
+        "versions": manifest.versions(),
+    }
+
+    if chosen:
+        inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed, max_perplexity_increase)
+        job = runner.prepare(source, chosen, inputs, target)
+        edits = runner.perform(job, chosen)
+        variants = [Variant.patched(edit.recipe.name, source, edit.patch) for edit in edits]
+        found = compare.measure(job.network, source.head, [Variant(source.label, {}), *variants], suites)
+        settings |= {"recipes": [r.resolved() for r in chosen], **runner.record(job, chosen)}
+        cache.trim()
+    else:
+        found = {}
+        for base, variants in _line_up(source, original):
+            found |= compare.measure(Network(base.load(), base.encoder, target), base.head, variants, suites)
+    evaluation = compare.summarise(found, settings)
+
+    def save() -> None:
+        if json:
+            write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
+        if report:
+            from .report import render
+
+            write_text(Path(report).expanduser(), render(evaluation))
+        if update_card:
+            card.update(source.folder, evaluation)
+
+    parallel.on_first(save)
+    return evaluation
+
+
+def _data_path(data: StrPath | None, names: list[str]) -> Path | None:
+    if data is None:
+        return None
+    if len(set(names) - {"probes"}) != 1:
+        raise EmbedsurgeonError("--data serves one suite at a time; name exactly one --suite besides probes.")
+    if not (path := Path(data).expanduser()).exists():
+        raise EmbedsurgeonError(f"The data {path} does not exist; give the suite's file or folder.")
+    return path
+
+
+def _outputs(json: StrPath | None, report: StrPath | None, inputs: list[StrPath | None]) -> list[Path]:
+    outputs = [Path(name).expanduser().resolve() for name in (json, report) if name]
+    taken = [Path(name).expanduser().resolve() for name in inputs if name]
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir():
+            raise EmbedsurgeonError(f"Cannot write {path}; give a file name in a folder that exists.")
+        if path in taken or outputs.count(path) > 1:
+            raise EmbedsurgeonError(f"{path} is named twice; write the results to a file of their own.")
+    return outputs
+
+
+def _baseline(source: Source, baseline: StrPath | None) -> Source | None:
+    made_from = {"repo": None, "revision": None}
+    if (source.folder / manifest.NAME).is_file():
+        made_from = manifest.read(source.folder)["source"]
+    if not (name := baseline or made_from["repo"]):
+        return None
+    recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
+    original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
+    if original.masked != source.masked:
+        raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
+    if original.label == source.label:
+        original.label += " (baseline)"
+    return original
+
+
+def _line_up(source: Source, original: Source | None) -> list[tuple[Source, list[Variant]]]:
+    """Which models to load, and what to score on each."""
+    if original and _same_but_for_head(source, original):
+        return [(original, [Variant(original.label, {}), Variant.saved(source.label, source, [source.head])])]
+    return [(s, [Variant(s.label, {})]) for s in (original, source) if s]
+
+
+def _same_but_for_head(first: Source, second: Source) -> bool:
+    def described(source: Source) -> tuple[object, ...]:
+        config = source.config.to_dict()
+        for part in (config, config.get("text_config") or {}):
+            part.pop("tie_word_embeddings", None)
+        tokenizer = source.encoder.tokenizer
+        vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        fused = source.shards.keys() - source.stored.values()
+        ends = source.encoder.start, source.encoder.document_start
+        return contents.without_paths(config, True), vocabulary, ends, tokenizer.chat_template, set(source.keys), fused
+
+    if described(first) != described(second):
+        return False
+    others = first.shards.keys() - first.stored.values()
+    return all(
+        torch.equal(first.tensor(name), second.tensor(name)) for name in first.keys if name != first.head
+    ) and all(torch.equal(first.shards[key].read(key), second.shards[key].read(key)) for key in others)
