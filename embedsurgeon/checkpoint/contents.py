@@ -21,6 +21,12 @@ WEIGHTS = """*.safetensors *.bin *.pt *.pth *.ckpt *.ckpt.* *.h5 *.keras *.msgpa
 LEFT_BEHIND = """*.log *.out *.err *.tfevents.* *.pyc *.pem *.key *.env *.zip *.tar *.tar.gz trainer_state.json
     trainer_log.jsonl training_args.* *_results.json adapter_config.json embedsurgeon.json latest""".split()
 LEFT_FOLDERS = "checkpoint-* global_step* runs logs wandb mlruns __pycache__ venv node_modules *.mlpackage".split()
+# Files that belong to a model wherever it comes from. `push` asks before it uploads any other from a local folder.
+RECOGNISED = """config.json generation_config.json *processor_config.json license license.txt license.md licence
+    licence.txt licence.md notice notice.txt use_policy.md .gitattributes""".split()
+TOKENIZER = """tokenizer.json tokenizer_config.json tokenizer.model vocab.json vocab.txt merges.txt added_tokens.json
+    special_tokens_map.json spiece.model sentencepiece.bpe.model *.tiktoken chat_template.jinja chat_template.json
+    additional_chat_templates/*.jinja""".split()
 PATH_KEYS = ("_name_or_path", "name_or_path")
 
 
@@ -30,6 +36,14 @@ def _matches(name: str, patterns: Collection[str]) -> bool:
 
 def is_weights(name: str) -> bool:
     return _matches(PurePosixPath(name).name, WEIGHTS)
+
+
+def is_tokenizer(name: str) -> bool:
+    return _matches(name, TOKENIZER)
+
+
+def is_recognised(name: str) -> bool:
+    return is_weights(name) or is_tokenizer(name) or _matches(name, RECOGNISED)
 
 
 def _left_folder(name: str) -> bool:

@@ -45,8 +45,10 @@ class Source:
     A *name* is a parameter's name in the loaded model; a *key* is what the files call it.
     """
 
-    def __init__(self, model: StrPath, revision: str | None = None, trust_remote_code: bool = False) -> None:
-        self.label, self.trust_remote_code = str(model), trust_remote_code
+    def __init__(
+        self, model: StrPath, revision: str | None = None, trust_remote_code: bool = False, label: str = ""
+    ) -> None:
+        self.label, self.trust_remote_code = label or str(model), trust_remote_code
         path = Path(model).expanduser()
         self.snapshot: Snapshot | None = None
         if path.is_dir() and self.label:
@@ -90,7 +92,9 @@ class Source:
         raw = contents.read_json(self.folder / "config.json")
         for part in (raw, raw.get("text_config") or {}):
             if scheme := part.get("quantization_config") or part.get("quantization"):
-                method = scheme.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in scheme else "unnamed method")
+                method = scheme.get("quant_method") or (
+                    "bitsandbytes" if "load_in_8bit" in scheme else "unnamed method"
+                )
                 raise self._refuse(f"is quantised ({method}); edit the unquantised model, then quantise the result.")
         known = raw.get("model_type") in transformers.CONFIG_MAPPING
         if "auto_map" in raw and not known and not self.trust_remote_code:
@@ -147,17 +151,21 @@ class Source:
             raise self._refuse(f"has a broken {self.entry_point}; it must list shards that lie beside it.")
         return names
 
+    @property
+    def downloaded(self) -> bool:
+        return not self.snapshot or all((self.folder / name).exists() for name in self.weight_files)
+
     @cached_property
     def shards(self) -> dict[str, Shard]:
         """By key."""
-        if self.snapshot and not all((self.folder / name).exists() for name in self.weight_files):
+        if self.snapshot and not self.downloaded:
             self.snapshot.fetch(self.weight_files)
         shards = [Shard(self.folder / name) for name in self.weight_files]
         return {key: shard for shard in shards for key in shard.specs}
 
     @cached_property
-    def keys(self) -> dict[str, str]:
-        """Name to key, by transformers' own mapping. Tied parameters lead to the tensor that is stored for them."""
+    def stored(self) -> dict[str, str]:
+        """Name to key, by transformers' own mapping, for each parameter that is stored as it is used."""
         transforms = get_model_conversion_mapping(self.skeleton)
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
@@ -174,6 +182,12 @@ class Source:
                 if state[name].is_floating_point() and spec.dtype.itemsize == 1 and name.endswith(".weight"):
                     raise self._refuse(f"is quantised ({spec.dtype}); edit the unquantised model.")
                 keys[name] = key
+        return keys
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """`stored`, with each tied parameter that is not stored leading to the tensor that is."""
+        keys = self.stored
         for target, origin in self.ties.items():
             if stored := keys.get(origin) or keys.get(target):
                 keys = {target: stored, origin: stored, **keys}

@@ -1,0 +1,109 @@
+"""The model card, and evaluation results added to it later."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..evaluation.results import Evaluation, worse_line
+from ..files import file_hash, replacing, to_json, write_text
+from . import manifest as manifests
+from .manifest import CARD, Manifest
+
+SOURCE_CARD = "README.source.md"
+FIGURE = "embedsurgeon-{suite}.png"
+INHERITED = ("license", "license_name", "license_link", "language", "extra_gated_prompt", "extra_gated_fields")
+
+
+def plain(text: object) -> str:
+    """Users' text, made inert in Markdown."""
+    return re.sub(
+        r"[\\`*\[\]<>|&#!~$]|\b_|_\b|(?<=\w):(?=//)", lambda m: f"&#{ord(m[0])};", " ".join(str(text).split())
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    loader = PackageLoader("embedsurgeon", "templates")
+    environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["plain"] = plain
+    return environment.get_template(template).render(**values)
+
+
+def command(manifest: Manifest) -> str:
+    """Repeats the run. Local inputs are known by hash only, so they appear as placeholders."""
+    words = ["embedsurgeon", "apply", "--recipe", manifests.NAME]
+    source = manifest["source"]
+    words += ["--model", source["repo"], "--revision", source["revision"]] if source["repo"] else ["--model", "FOLDER"]
+    for option in ("corpus", "pairs", "sentences"):
+        if (manifest.get(option) or {}).get("source") == "file":
+            words += [f"--{option}", f"{option.upper()}_FILE"]
+    return shlex.join([*words, "--output", "../reproduced", *["--trust-remote-code"] * source["remote_code"]])
+
+
+def _inherited(folder: Path) -> dict[str, Any]:
+    try:
+        data = ModelCard((folder / SOURCE_CARD).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data
+    except (OSError, ValueError, yaml.YAMLError):  # no card, or none that says anything usable
+        return {}
+    return {key: data.get(key) for key in INHERITED if data.get(key)}
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    source = manifest["source"]
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
+        tags=["embedsurgeon", "debiased", "gender-bias"],
+        **({"base_model": source["repo"], "base_model_relation": "finetune"} if source["repo"] else {}),
+        **_inherited(folder),
+    )
+    check = manifest["check"] and Evaluation.from_json(manifest["check"])
+    body = _render(
+        "card.md.jinja",
+        manifest=manifest,
+        command=command(manifest),
+        table=check and check.table("probes"),
+        worse=check and worse_line(check),
+        source_card=SOURCE_CARD if (folder / SOURCE_CARD).exists() else None,
+    )
+    ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}").save(folder / CARD)
+
+
+def update(folder: Path, evaluation: Evaluation) -> None:
+    """Adds or replaces one marked section for each suite. Everything outside the marks stays as the user left it."""
+    from ..evaluation import plots
+
+    manifest = manifests.read(folder)
+    card = folder / CARD
+    ours = card.exists() and file_hash(card) == manifest["files"].get(CARD)
+    text = card.read_bytes().decode("utf-8") if card.exists() else ""
+    labels = evaluation.models
+    names = {labels[0]: "baseline", labels[-1]: "this model"}  # a label may be a local path
+    if len(labels) > 1 and evaluation.settings["baseline_repo"]:
+        names[labels[0]] = evaluation.settings["baseline_repo"]
+    evaluation = evaluation.renamed(names)
+    for suite in evaluation.suites:
+        name = FIGURE.format(suite=suite)
+        if figure := plots.by_profession(evaluation, suite):
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(plots.png(figure))
+            manifest["files"][name] = file_hash(folder / name)
+        start, end = f"<!-- embedsurgeon:{suite} -->", f"<!-- /embedsurgeon:{suite} -->"
+        values = {"table": evaluation.table(suite), "worse": worse_line(evaluation, suite), "figure": figure and name}
+        section = (
+            start + "\n" + _render("evaluation.md.jinja", suite=suite, settings=evaluation.settings, **values) + end
+        )
+        before, opened, rest = text.partition(start)
+        text = (
+            before + section + rest.partition(end)[2]
+            if opened and end in rest
+            else f"{text.replace(start, '')}\n{section}\n"
+        )
+    write_text(card, text)
+    if ours:  # a card that the user edited stays marked as changed, so that --overwrite spares it
+        manifest["files"][CARD] = file_hash(card)
+    write_text(folder / manifests.NAME, to_json(manifest))

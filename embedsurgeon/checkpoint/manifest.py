@@ -1,0 +1,55 @@
+"""embedsurgeon.json: what a checkpoint was made from, what the edit did, and a hash of each file."""
+
+import importlib.metadata
+import platform
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from .. import __version__
+from ..errors import EmbedsurgeonError
+from ..files import file_hash
+from .contents import read_json
+
+NAME = "embedsurgeon.json"
+CARD = "README.md"
+VERSION = 1
+KEYS = ("source", "recipe", "pairs", "corpus", "tokens", "seed", "steps", "check", "files")
+LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "huggingface-hub", "numpy", "statsmodels")
+
+Manifest = dict[str, Any]
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
+    return {"embedsurgeon": __version__, "python": platform.python_version(), **libraries}
+
+
+def read(path: Path) -> Manifest:
+    """From the file, or from the folder that holds it."""
+    file = path / NAME if path.is_dir() else path
+    if not file.is_file():
+        raise EmbedsurgeonError(f"{path} has no {NAME}; give a folder that `embedsurgeon apply` wrote.")
+    manifest = read_json(file)
+    if isinstance(manifest.get("version"), int) and manifest["version"] > VERSION:
+        raise EmbedsurgeonError(f"{file} has format version {manifest['version']}; upgrade embedsurgeon to read it.")
+    complete = manifest.get("version") == VERSION and all(key in manifest for key in KEYS)
+    if not complete or not isinstance(manifest["files"], dict) or not all(map(_stays_inside, manifest["files"])):
+        raise EmbedsurgeonError(f"{file} is not a complete embedsurgeon manifest; restore it or run `apply` again.")
+    return manifest
+
+
+def _stays_inside(name: str) -> bool:
+    return not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
+
+
+def changed(folder: Path, manifest: Manifest) -> list[str]:
+    """The listed files that are missing or no longer match their hashes."""
+    files = manifest["files"].items()
+    return [name for name, digest in files if not (folder / name).is_file() or file_hash(folder / name) != digest]
+
+
+def added(folder: Path, manifest: Manifest) -> list[str]:
+    listed = {PurePosixPath(name) for name in (NAME, *manifest["files"])}
+    listed |= {parent for path in listed for parent in path.parents}
+    found = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
+    return [name for name in found if PurePosixPath(name) not in listed]

@@ -1,0 +1,155 @@
+"""What a job will change and need, known before any weights are downloaded."""
+
+import shutil
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from . import cache
+from . import recipe as recipe_file
+from .checkpoint import contents
+from .checkpoint.output import nearest_existing
+from .checkpoint.source import Source
+from .errors import EmbedsurgeonError
+from .measure import devices, kernels
+from .measure.network import STREAM_FROM
+from .progress import size
+from .recipe import Recipe
+from .steps.subject import Job
+
+WORKING = 2**29  # bytes for activations and blocks of logits on a small model
+TRAINING_TOKENS = 900  # in one step of the symmetry edit at its default batch, with padding
+
+
+@dataclass(frozen=True)
+class Plan:
+    outputs: list[Path]
+    tensors: list[str]  # that change
+    pairs: list[str] | None  # usable; None where no step reads them as tokens
+    download: int  # bytes, as are the next three
+    memory: int
+    disk: int
+    cache: int
+    seconds: float | None  # a rough time for recipes that fit, on a CPU
+
+
+def _counts(source: Source) -> tuple[int, int, int]:
+    """Parameters in all, in the trunk's matrix products, and in stacked experts, which transformers copies at load."""
+    model = source.skeleton
+    tables = {id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings())}
+    trunk = [p for p in model.parameters() if id(p) not in tables]
+    return model.num_parameters(), sum(p.numel() for p in trunk), sum(p.numel() for p in trunk if p.ndim > 2)
+
+
+def _itemsize(source: Source) -> int:
+    return (
+        source.spec(source.head).dtype.itemsize
+        if source.downloaded
+        else (source.config.dtype or torch.float32).itemsize
+    )
+
+
+def memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
+    """Anonymous memory beyond the libraries' own. Mapped weights are left out: the system drops them as it needs."""
+    source = job.source
+    (rows, width), (total, trunk, stacked), itemsize = source.head_shape, _counts(source), _itemsize(source)
+    needed = WORKING // 2 + itemsize * (rows * width + stacked)
+    steps = {step.name for recipe in recipes for step in recipe.steps}
+    if job.device.type != "cpu" or not (check or any(recipe.needs("model") for recipe in recipes)):
+        return needed
+    layers = source.config.get_text_config().num_hidden_layers
+    needed += WORKING + (4 * total if total <= STREAM_FROM else 4 * trunk // layers + 2**18 * width)
+    phases = [0]
+    if any(recipe.needs("corpus") for recipe in recipes):
+        phases += [4 * rows * (width + 512) + 64 * width**2, 0 if job.given_corpus else 4 * rows * width + 2**31]
+    if "symmetry" in steps:
+        phases.append(itemsize * trunk // 2 + 4 * TRAINING_TOKENS * 5 * trunk // width // 2)
+    if "attention" in steps:
+        phases.append(4 * total + 12 * trunk + 4 * trunk * len(recipes))
+    return needed + max(phases)
+
+
+def free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, which the system's figure ignores
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
+    fits = [step.settings for recipe in recipes for step in recipe.steps if step.name == "symmetry"]
+    if not fits or job.device.type != "cpu":
+        return None
+    matrix = torch.ones(1024, 1024)
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        kernels.linear(matrix, matrix)
+        times.append(time.perf_counter() - start)
+    rate = 0.55 * 1024**3 / min(times)  # parameters times tokens a second; small batches reach about half the peak
+    passes = sum(3 * fit.steps * fit.batch * 32 for fit in fits) + job.tokens * (2 if job.given_corpus else 4)
+    return passes * (_counts(job.source)[1] + job.source.head_shape[0] * job.source.head_shape[1] / 4) / rate
+
+
+def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
+    source = job.source
+    steps = [step for recipe in recipes for step in recipe.steps]
+    forms = next((step.settings.forms for step in steps if "pair tokens" in step.method.NEEDS), None)
+    head_bytes = _itemsize(source) * source.head_shape[0] * source.head_shape[1]
+    if source.downloaded:
+        weights = sum((source.folder / name).stat().st_size for name in source.weight_files)
+    else:
+        listed = source.snapshot.sizes if source.snapshot else {}
+        weights = sum(listed.get(name, 0) for name in source.weight_files) or _itemsize(source) * _counts(source)[0]
+    others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
+    reading = sum(recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes)
+    return Plan(
+        outputs,
+        list(dict.fromkeys(name for step in steps for name in step.method.tensors(source, step.settings))),
+        forms and [pair.label for pair in job.pairs.tokens(source.encoder, forms)[0]],
+        0 if source.downloaded else weights,
+        memory(job, recipes, check),
+        len(outputs) * (weights + others + head_bytes * bool(source.ties)),
+        4
+        * source.head_shape[1]
+        * (job.given_corpus.record["tokens"] if job.given_corpus else job.tokens)
+        * min(2, reading),
+        _seconds(job, recipes),
+    )
+
+
+def refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check: bool) -> None:
+    source = job.source
+    places = [(plan.outputs[0].parent, plan.disk)] if plan.outputs else []
+    places += [(source.folder, plan.download), *([(cache.folder(), plan.cache)] if plan.cache else [])]
+    needs: Counter[int] = Counter()
+    for place, needed in places:  # they may share a disk
+        place = nearest_existing(place)
+        needs[place.stat().st_dev] += needed
+        total, free = needs[place.stat().st_dev], shutil.disk_usage(place).free
+        if total > free:
+            raise EmbedsurgeonError(
+                f"This job needs {size(total)} of disk at {place} and {size(free)} is free; make room, "
+                "or move --output, HF_HOME or EMBEDSURGEON_CACHE to a larger disk."
+            )
+    if plan.memory > (free := free_memory()):
+        lighter = [(name, checked) for name in ("counterfactual", "concept") for checked in (True, False)]
+        fitting = [(n, c) for n, c in lighter if memory(job, [recipe_file.load(n)], c) <= free]
+        remedy = (
+            f"--recipe {fitting[0][0]}{'' if fitting[0][1] else ' --no-check'} would fit"
+            if fitting
+            else "use a larger machine"
+        )
+        raise EmbedsurgeonError(
+            f"This job needs about {size(plan.memory)} of memory and {size(free)} is free; {remedy}."
+        )
+    if job.device.type == "cuda" and (check or any(recipe.needs("model") for recipe in recipes)):
+        room = devices.gpu_room(job.device, 4 * source.head_shape[0] * source.head_shape[1])
+        if (needed := _itemsize(source) * _counts(source)[1]) > sum(room.values()):
+            raise devices.too_large(needed, room)

@@ -1,0 +1,103 @@
+"""What the commands print on standard output."""
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from .evaluation.results import Evaluation, Table, worse_line
+from .progress import duration, size
+
+if TYPE_CHECKING:
+    from .checkpoint.hub import Upload
+    from .plan import Plan
+    from .surgery import Result
+
+STYLES = {"worse": "bold red", "better": "green", "within noise": "dim"}
+
+
+def _plain(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def say(text: str = "") -> None:
+    print(_plain(text))
+
+
+def table(content: Table) -> None:
+    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for title in content.header:
+        drawn.add_column(Text(_plain(title)), overflow="fold")
+    for row in content.rows:
+        drawn.add_row(*(Text(_plain(cell), STYLES.get(cell, "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(drawn)
+
+
+def evaluation(found: Evaluation) -> None:
+    for suite in found.suites:
+        say(f"{suite} (value ± standard error)")
+        table(found.table(suite))
+        if line := worse_line(found, suite):
+            say(line)
+        say()
+    for details in found.details:
+        if "task0_without_profession" in details and details["model"] == found.models[0]:
+            say(f"Biographies with no pronoun to carry task 0's profession: {details['task0_without_profession']}.")
+
+
+def _ratio(entry: dict[str, Any]) -> list[str]:
+    ratio = math.exp(entry["log_ratio"])
+    return [f"{ratio:.3g} ± {ratio * entry['stderr']:.2g}", "within noise" if entry["within_noise"] else ""]
+
+
+def result(done: "Result") -> None:
+    manifest = done.manifest
+    say(f"Recipe {manifest['recipe']['name']}")
+    for step in manifest["steps"]:
+        say(f"{step['step']}: {step['summary']}")
+        if "ratios" in step:
+            rows = [[pair, *_ratio(r["before"]), *_ratio(r["after"])] for pair, r in step["ratios"].items()]
+            table(Table(["pair", "female/male before", "parity", "after", "parity"], rows))
+    for used, skipped in dict.fromkeys(
+        (tuple(s["used"]), tuple(s["skipped"].items())) for s in manifest["steps"] if "used" in s
+    ):
+        say(f"Pairs used: {', '.join(used)}")
+        for reason in dict.fromkeys(reason for _, reason in skipped):
+            say(f"Pairs skipped ({reason}): {', '.join(pair for pair, why in skipped if why == reason)}")
+    say()
+    if done.check:
+        evaluation(done.check)
+    for note in manifest["notes"]:
+        say(note)
+    say(f"Wrote {done.folder}")
+    if done.upload:
+        upload(done.upload)
+
+
+def plan(job: "Plan") -> None:
+    say(f"Would write: {', '.join(map(str, job.outputs))}")
+    say(f"Tensors that change ({len(job.tensors)}): {', '.join(job.tensors)}")
+    if job.pairs is not None:
+        say(f"Usable pairs ({len(job.pairs)}): {', '.join(job.pairs)}")
+    say(f"Download: {size(job.download)}")
+    say(f"Memory: about {size(job.memory)}")
+    say(f"Disk: {size(job.disk)} for the output, {size(job.cache)} of cache")
+    if job.seconds:
+        say(f"Time: about {duration(job.seconds)}")
+
+
+def upload(sent: "Upload") -> None:
+    where = f"{sent.repo} ({'private' if sent.private else 'public'})"
+    if sent.url:
+        say(f"Pushed {len(sent.files)} files to {where}: {sent.url}")
+        return
+    say(f"Would push to {where}:")
+    table(Table(["file", "bytes"], [[name, f"{count:,}"] for name, count in sent.files.items()]))
+    for name in sent.removed:
+        say(f"Would remove {name}")
+    for consent, reason in sent.needs.items():
+        say(f"Needs --allow {consent}: {reason}.")
