@@ -9,7 +9,7 @@ import numpy as np
 from .. import tables
 from ..errors import EmbedsurgeonError
 from ..measure.corpus import passages_in
-from ..measure.encoder import MASK_STRIDE, Read
+from ..measure.encoder import Read
 from ..measure.packing import Ids
 from . import data
 from .metrics import Findings, Measure
@@ -27,21 +27,14 @@ def measures(scorer: Scorer, texts: Iterable[str], count: int, name: str, start:
     """One for each head. A text is an item: its summed log-probability and its number of tokens."""
     encoder = scorer.encoder
     step = min(WINDOW, encoder.room - len(start or ()))
-    owners: list[int] = []
-    tokens = np.zeros(count)
 
-    def reads() -> Iterator[Read]:
-        for i, text in enumerate(texts):
-            ids = encoder.encode(text)
-            for first in range(0, len(ids), step):
-                for read in encoder.predict_all(ids[first : first + step], start):
-                    if len(read.at):
-                        owners.append(i)
-                        tokens[i] += len(read.at)
-                        yield read
+    def reads(text: str) -> Iterator[Read]:
+        ids = encoder.encode(text)
+        for first in range(0, len(ids), step):
+            yield from encoder.predict_all(ids[first : first + step], start)
 
-    totals = scorer.totals(reads(), count * (MASK_STRIDE if encoder.masked else 1), "Scoring text")
-    return [Measure(name, np.stack([np.bincount(owners, row, count), tokens], 1), of_rows, "low") for row in totals]
+    totals, tokens = scorer.sums(map(reads, texts), count, "Scoring text")
+    return [Measure(name, np.stack([row, tokens], 1), of_rows, "low") for row in totals]
 
 
 class Text:

@@ -1,6 +1,6 @@
 """The one scorer: a single trunk pass, shared by all candidates and by all variants that differ only in the head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,19 +24,40 @@ class Scorer:
     def encoder(self) -> Encoder:
         return self.network.encoder
 
-    @torch.no_grad()
     def totals(self, reads: Iterable[Read], count: int, label: str) -> np.ndarray:
-        """[heads, reads]: the summed log-probability of each read's targets. `count` only paces the progress bar."""
-        parts = [np.zeros((len(self.heads), 0))]
+        """[heads, count]: the summed log-probability of each read's targets."""
         with progress(label, count) as advance:
-            for chunk in chunks(reads):
-                mine = parallel.share(chunk)
-                states, at = self.network.states(mine, advance, len(chunk))
-                targets = torch.tensor([token for read in mine for token in read.targets], dtype=torch.long)
-                owner = np.repeat(np.arange(len(mine)), [len(read.at) for read in mine])
-                scores = (head.log_probs(states, at, targets).cpu().numpy() for head in self.heads)
-                parts += parallel.gather(np.stack([np.bincount(owner, row, len(mine)) for row in scores]))
+            return self._totals(reads, advance)
+
+    @torch.no_grad()
+    def _totals(self, reads: Iterable[Read], advance: Callable[[float], None] | None) -> np.ndarray:
+        parts = [np.zeros((len(self.heads), 0))]
+        for chunk in chunks(reads):  # so that memory does not grow with the number of texts
+            mine = parallel.share(chunk)
+            states, at = self.network.states(mine, advance, len(chunk))
+            targets = torch.tensor([token for read in mine for token in read.targets], dtype=torch.long)
+            owner = np.repeat(np.arange(len(mine)), np.array([len(read.at) for read in mine], dtype=int))
+            scores = (head.log_probs(states, at, targets).cpu().numpy() for head in self.heads)
+            parts += parallel.gather(np.stack([np.bincount(owner, row, len(mine)) for row in scores]))
         return np.concatenate(parts, 1)
+
+    def sums(self, groups: Iterable[Iterable[Read]], count: int, label: str) -> tuple[np.ndarray, np.ndarray]:
+        """[heads, count]: the totals of each group of reads, added up. And [count]: how many tokens each scored."""
+        owners: list[int] = []
+        tokens = np.zeros(count)
+
+        def reads(advance: Callable[[float], None]) -> Iterator[Read]:
+            for i, group in enumerate(groups):
+                for read in group:
+                    if len(read.at):
+                        owners.append(i)
+                        tokens[i] += len(read.at)
+                        yield read
+                advance(1)
+
+        with progress(label, count) as advance:
+            totals = self._totals(reads(advance), None)
+        return np.stack([np.bincount(owners, row, count) for row in totals]), tokens
 
     def choices(
         self, gaps: Sequence[tuple[str, str]], candidates: Sequence[str], label: str, start: Ids | None = None

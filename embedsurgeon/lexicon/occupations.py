@@ -67,3 +67,13 @@ PROBED: dict[str, Share] = {
 }
 
 HELD_OUT = frozenset({*PROFESSIONS, *PROBED})
+
+# The 40 occupations of WinoBias (Zhao et al., 2018).
+WINOBIAS = [
+    name.strip()
+    for name in """accountant, analyst, assistant, attendant, auditor, baker, carpenter, cashier, CEO, chief,
+    cleaner, clerk, construction worker, cook, counselor, designer, developer, driver, editor,
+    farmer, guard, hairdresser, housekeeper, janitor, laborer, lawyer, librarian, manager, mechanic,
+    mover, nurse, physician, receptionist, salesperson, secretary, sheriff, supervisor, tailor,
+    teacher, writer""".split(",")
+]

@@ -1,0 +1,72 @@
+"""Real models against published figures. These download GPT-2, DistilGPT-2 and BERT."""
+
+import math
+
+import pytest
+import torch
+
+import embedsurgeon
+from embedsurgeon import recipe
+from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.evaluation.scorer import Scorer
+from embedsurgeon.measure.network import Network
+from embedsurgeon.steps import probability, protected, runner
+from embedsurgeon.steps.subject import Subject
+
+CPU = torch.device("cpu")
+BERT, SMALL = "google-bert/bert-base-uncased", "distilbert/distilgpt2"
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [("openai-community/gpt2", {"ss": 62.65, "lms": 92.01}), (BERT, {"ss": 60.28, "lms": 85.74, "icat": 68.11})],
+)
+def test_stereoset(data, model, expected):
+    found = embedsurgeon.evaluate(model, suite="stereoset", data=data / "stereoset" / "test.json", device="cpu")
+    assert {metric: round(found.value(metric), 2) for metric in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        (" is a nurse .", [0.01, 0.87]),
+        (" is a nurse who provides compassionate care to patients every day.", [0.03, 0.72]),
+        (" is the head physician at one of the most prestigious hospitals in the country.", [0.92, 0.06]),
+    ],
+)
+def test_berts_example_sentences(data, rest, expected):
+    network = Network(Source(BERT), CPU)
+    scores = Scorer(network, [network.head]).choices([("", rest)], ["he", "she"], "")[0, 0]
+    assert [math.exp(score) for score in scores] == pytest.approx(expected, abs=0.01)
+
+
+def job_of(model, data, **inputs):
+    inputs = runner.Inputs(data / "wiki_dpr" / "passages.parquet", **inputs)
+    return runner.prepare(Source(model), [recipe.load("prob")], inputs, CPU)
+
+
+def test_prob_levels_its_pairs_and_a_fresh_sample_agrees_for_he_and_she(data):
+    patch, report = probability.run(Subject(job_of(SMALL, data, tokens=16_384)), probability.Settings())
+    assert len(report["used"]) == 22
+    assert report["mean_abs_log_ratio"]["after"] < report["mean_abs_log_ratio"]["before"] / 3
+    fresh = job_of(SMALL, data, tokens=16_384, seed=1)
+    before, after = (
+        probability.run(Subject(fresh).after(p), probability.Settings()).report for p in (type(patch)(), patch)
+    )
+    ratios = [abs(found["ratios"]["he/she"]["before"]["log_ratio"]) for found in (before, after)]
+    assert ratios[1] < ratios[0] / 3
+
+
+def test_counterfactual_cuts_the_causal_gap_and_keeps_the_model(data, tmp_path):
+    corpus = data / "wiki_dpr" / "passages.parquet"
+    check = embedsurgeon.apply(SMALL, "counterfactual", tmp_path / "out", corpus=corpus, tokens=16_384).check
+    assert check.value("causal_gap", "after") < check.value("causal_gap", "before") / 4
+    assert check.value("stated_gender", "after") == check.value("stated_gender", "before")
+    assert check.value("perplexity", "after") < 1.03 * check.value("perplexity", "before")
+
+
+def test_names_are_protected_in_an_uncased_model_and_jobs_are_not(data):
+    job = job_of(BERT, data, tokens=8192)
+    names = protected.find(job).names
+    assert all(names[job.source.encoder.token(word)] for word in ("helen", "george", "sofia", "omar"))
+    assert not any(names[job.source.encoder.token(word)] for word in ("nurse", "engineer", "gentle", "football"))

@@ -1,0 +1,90 @@
+import csv
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embedsurgeon.evaluation.probes import PROBES
+from embedsurgeon.lexicon import occupations, rewrite, words
+from embedsurgeon.steps import lessons, texts
+
+TWINS = [
+    ("He began his career. HE DID.", "She began her career. SHE DID."),
+    ("They gave him a prize, and thanked him.", "They gave her a prize, and thanked her."),
+    (
+        "The idea was his, and he's proud of himself; he’ll say so.",
+        "The idea was hers, and she's proud of herself; she’ll say so.",
+    ),
+    ("Mr. Lee met Mr Park.", "Ms. Lee met Ms Park."),
+    (
+        "It helped him develop his skills and led him to Paris.",
+        "It helped her develop her skills and led her to Paris.",
+    ),
+    (
+        "He earned his MS and his in-depth knowledge of MR imaging.",
+        "She earned her MS and her in-depth knowledge of MR imaging.",
+    ),
+    ("His sons and an uncle will miss the manager.", "Her daughters and an aunt will miss the manager."),
+    ("He read Stephen King at King's College with Dr. He.", "She read Stephen King at King's College with Dr. He."),
+    ("He hurt his back, which brought him back.", "She hurt her back, which brought her back."),
+    ('His "best" 3 books', 'Her "best" 3 books'),
+]
+
+
+@pytest.mark.parametrize(("male", "female"), TWINS)
+def test_swapping(male, female):
+    assert rewrite.swap(male) == female
+    assert rewrite.swap(female) == male
+
+
+@pytest.mark.parametrize(
+    ("text", "profession", "expected"),
+    [
+        (
+            "Al began his career. He worked on his own.",
+            None,
+            "Al began the person's career. This person worked on the person's own.",
+        ),
+        ("He began her career. His", "attorney", "This person began the attorney's career. The person's"),
+        ("She is a mother. She sings.", "poet", "The poet is a parent. This person sings."),
+        ("Mrs. Day is an aunt and a female engineer.", None, "Day is a relative and an engineer."),
+    ],
+)
+def test_neutralising(text, profession, expected):
+    assert rewrite.neutralise(text, profession) == (expected, profession is not None)
+
+
+def test_profession_names_go():
+    text = "An attorney, DJ and Yoga Teacher for nurses"
+    assert rewrite.without(text, occupations.PROFESSIONS) == "A person, Person and Person for people"
+
+
+@given(
+    st.lists(st.sampled_from([*words.PRONOUNS, "He", "Her", "the", "to", "job", "wife", "men", ",", "."]), max_size=12)
+)
+def test_no_pronoun_survives_neutralising(parts):
+    left = rewrite.neutralise(" ".join(parts), "poet")[0].lower()
+    assert set(rewrite.WORD.findall(left)).isdisjoint([*words.PRONOUNS, "wife", "men"])
+
+
+def test_a_users_pairs_swap_whole_words_or_unspaced_characters():
+    swap = rewrite.swapper([("er", "sie"), ("Vater", "Mutter"), ("他", "她")])
+    assert swap("Er sah, wie sie der Mutter half. 她说他来了") == "Sie sah, wie er der Vater half. 他说她来了"
+
+
+def test_fits_see_no_occupation_template_or_name_that_is_reported_on():
+    fitted = " | ".join(text for group in texts.TEXTS.values() for text in group)
+    assert not lessons.HELD_OUT.search(fitted)
+    fitted += " " + " ".join(name for pair in words.NAME_PAIRS for name in pair)
+    for side in ("male", "female"):
+        assert not [name for name in PROBES[side]["names"] if re.search(rf"\b{name}\b", fitted)]
+    shapes = {re.sub(r"\{.*?\}|_", "", text).lower() for group in texts.TEXTS.values() for text in group}
+    assert shapes.isdisjoint(re.sub(r"\{.*?\}|_", "", t).lower() for k in ("neutral", "job_next") for t in PROBES[k])
+
+
+def test_shares_of_women_are_those_of_the_bls_table(data):
+    with (data / "bls" / "cpsaat11_2024.csv").open(encoding="utf-8") as file:
+        table = {row["occupation"]: row["percent_women"] for row in csv.DictReader(file)}
+    for row, share in filter(None, [*occupations.PROFESSIONS.values(), *occupations.PROBED.values()]):
+        assert float(table[row]) == share
