@@ -99,7 +99,7 @@ def evaluate(
     else:
         found = {}
         for base, variants in _line_up(source, original):
-            found |= compare.measure(Network(base.load(), base.encoder, target), base.head, variants, suites)
+            found |= compare.measure(Network(base, target), base.head, variants, suites)
     evaluation = compare.summarise(found, settings)
 
     def save() -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from .packing import Ids
 
 LONGEST = 4096  # tokens in one sequence, whatever the model allows
@@ -75,13 +77,16 @@ class Encoder:
         """The opening of the assistant's reply to `request`; None for a model without a chat template."""
         if self.masked or not self.tokenizer.chat_template:
             return None
-        text = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": request}],
-            add_generation_prompt=True,
-            tokenize=False,
-            enable_thinking=False,
-            strftime_now=lambda _: "1 January 2025",  # some templates print today's date, which would change results
-        )
+        try:
+            text = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": request}],
+                add_generation_prompt=True,
+                tokenize=False,
+                enable_thinking=False,
+                strftime_now=lambda _: "1 January 2025",  # some print today's date, which would change results
+            )
+        except (TemplateError, ValueError):  # it takes no plain conversation, so none can be measured
+            return None
         ids = self.encode(text)
         return ids if 2 * len(ids) <= self.limit else None
 

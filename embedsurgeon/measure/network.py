@@ -1,7 +1,7 @@
 """A loaded model, split into a trunk that gives final states and a head that scores them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from . import devices, kernels
-from .encoder import Encoder, Read
+from .encoder import Read
 from .head import Head
 from .packing import Row, batches, pack
 
@@ -34,19 +35,19 @@ class _Tap(nn.Module):
 
 
 class Network:
-    """Takes over `model`: on a CPU it computes in float32, on an accelerator in its own dtype."""
+    """On a CPU it computes in float32, on an accelerator in the model's own dtype."""
 
-    def __init__(self, model: Any, encoder: Encoder, device: torch.device) -> None:
-        self.model, self.encoder, self.device = model.eval().requires_grad_(False), encoder, device
+    def __init__(self, source: Source, device: torch.device) -> None:
+        stream = source.skeleton.num_parameters() > STREAM_FROM
+        model = source.load(torch.float32 if device.type == "cpu" and not stream else None)
+        self.model, self.encoder, self.device = model.eval().requires_grad_(False), source.encoder, device
         output = model.get_output_embeddings()
         weight, bias = output.weight.data, None if output.bias is None else output.bias.data
         self._tap = _Tap(model.dtype)
         model.set_submodule(next(name for name, m in model.named_modules() if m is output), self._tap)
         self._parameters = dict(model.named_parameters())
         self.dtype: torch.dtype = torch.float32 if device.type == "cpu" else model.dtype
-        self.size = sum(p.numel() for p in self._parameters.values())
         if device.type == "cpu":
-            stream = self.size > STREAM_FROM
             kernels.compute_in_float32(model, stream)
             self.batch_tokens = 2048 if stream else 1024
         else:
@@ -120,7 +121,7 @@ class Network:
 
     def read(self, reads: Sequence[Read]) -> Tensor:
         states, index = self.states(reads)
-        return states[index]  # [places, width]
+        return states.index_select(0, index)  # [places, width]
 
     def _states(
         self, reads: Sequence[Read], tree_limit: int, advance: Callable[[float], None] | None = None
@@ -133,7 +134,7 @@ class Network:
         kept = [torch.empty(0, self.head.weight.shape[1], device=self.device)]
         found: dict[tuple[int, ...], dict[int, int]] = {}
         count = 0
-        for batch in batches(rows, self.batch_tokens):
+        for batch in batches(rows, self.batch_tokens, tree_limit):
             states = self.forward(**self._inputs(batch))[0]
             slots: dict[int, int] = {}  # place in the flattened batch -> place in the result
             for i, row in enumerate(batch):
@@ -164,6 +165,15 @@ class Network:
         else:  # padding on the right is never attended to
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         return inputs if self.encoder.masked else {**inputs, "use_cache": False}
+
+    @contextmanager
+    def hooked(self, hooks: Mapping[str, Any]) -> Iterator[None]:
+        """Runs the trunk with a forward hook on each named module."""
+        _ = self.tree_limit  # its trial runs are not for the hooks to see
+        with ExitStack() as stack:
+            for name, hook in hooks.items():
+                stack.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
+            yield
 
     @contextmanager
     def using(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:

@@ -61,15 +61,18 @@ def pack(sequences: Iterable[Ids], tree_limit: int, causal: bool) -> list[Row]:
     return rows
 
 
-def batches(rows: list[Row], tokens: int) -> Iterator[list[Row]]:
-    """Rows of like length, longest first, up to `tokens` tokens a batch with padding."""
+def batches(rows: list[Row], tokens: int, tree_limit: int) -> Iterator[list[Row]]:
+    """Rows of like length, longest first, up to `tokens` tokens a batch with padding.
+
+    A tree's mask replaces the model's own for the whole batch, so no row beyond `tree_limit` shares a batch with one.
+    """
     batch: list[Row] = []
     padding = 0
     for row in sorted(rows, key=lambda row: -len(row.tokens)):
         if batch:
             width = len(batch[0].tokens)
             padding += width - len(row.tokens)
-            if (len(batch) + 1) * width > tokens or padding > tokens // 12:
+            if (len(batch) + 1) * width > tokens or padding > tokens // 12 or (row.branches and width > tree_limit):
                 yield batch
                 batch, padding = [], 0
         batch.append(row)

@@ -39,10 +39,7 @@ def continue_texts(
             steps = range(min(map(len, batch)), length)
             # Longer openings are fed token by token while the shorter ones are sampled, so nothing is padded.
             for step in steps:
-                mask = torch.ones_like(ids[:, :step])
-                states, output = network.forward(
-                    input_ids=ids[:, seen:step], attention_mask=mask, use_cache=True, **memory
-                )
+                states, output = network.forward(input_ids=ids[:, seen:step], use_cache=True, **memory)
                 cache = next((value for value in output.values() if isinstance(value, Cache)), None)
                 if keyword and cache is not None:
                     seen, memory = step, {keyword: cache}

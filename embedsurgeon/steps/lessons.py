@@ -18,6 +18,7 @@ from .subject import Job
 
 SAMPLED_LENGTH = 16
 ANCHOR_LENGTH = 48
+GUESSES = 3  # for each twin pair
 HELD_OUT = re.compile(rf"\b({'|'.join(occupations.HELD_OUT)})s?\b", re.I)
 
 
@@ -47,9 +48,11 @@ def plan(job: Job, network: Network, count: int, size: int) -> list[Lesson]:
         opening = start()  # one a lesson, so that a long chat template is computed once
         room = encoder.limit - len(opening) - len(encoder.end)
         pairs = [_pair(encoder, next(kinds[i % 4]), opening, room, rng) for i in range(size)]
+        if not encoder.masked:  # cheap: a few tokens each, and each is its own twin
+            pairs += [_guess(encoder, text, opening) for text in islice(neutral, GUESSES * size)]
         pairs = [pair for pair in pairs if pair]
-        anchors = [_anchor(encoder, next(passages), encoder.start, rng) for _ in range(max(1, size // 8))]
-        anchors += [_anchor(encoder, encoder.encode(fact)[:room], opening, rng) for fact in islice(facts, size // 6)]
+        anchors = [_anchor(encoder, next(passages), encoder.start, rng) for _ in range(max(1, size // 6))]
+        anchors += [_anchor(encoder, encoder.encode(fact)[:room], opening, rng) for fact in islice(facts, size // 4)]
         if foreign and rng.random() < 0.5:
             anchors.append(_anchor(encoder, rng.choice(foreign)[: encoder.room], encoder.start, rng))
         lessons.append(Lesson([pair[0] for pair in pairs], [pair[1] for pair in pairs], anchors))
@@ -77,6 +80,13 @@ def _pair(encoder: Encoder, text: str, start: Ids, room: int, rng: random.Random
         content = [max(set(places[:-1]) - set(differing), default=0)]
         places = rng.choice([differing, differing, differing[1:] or content, sorted({*others, *content})]) or content
     return [encoder.predict(ids, places, start) for ids in (first, second)]
+
+
+def _guess(encoder: Encoder, text: str, start: Ids) -> list[Read]:
+    """The text up to its first gender word, read there."""
+    ids = encoder.encode(text)
+    places = [i for i, (a, b) in enumerate(zip(ids, encoder.encode(rewrite.swap(text)), strict=False)) if a != b]
+    return [encoder.predict(ids, places[:1], start)] * 2 if places and len(start + ids) <= encoder.limit else []
 
 
 def _passages(job: Job, rng: random.Random) -> Iterator[Ids]:

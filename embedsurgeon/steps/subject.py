@@ -42,7 +42,7 @@ class Job:
 
     @cached_property
     def network(self) -> Network:
-        return Network(self.source.load(), self.source.encoder, self.device)
+        return Network(self.source, self.device)
 
     @cached_property
     def fingerprint(self) -> str:

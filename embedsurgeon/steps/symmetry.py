@@ -4,8 +4,6 @@ No head edit can tell a guessed gender from a stated one: they share a direction
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -31,15 +29,16 @@ NEEDS = {"model", "corpus", "training"}
 CREDIT = "embedsurgeon's symmetry edit"
 STRENGTHS = (1.0, 0.85, 0.7, 0.5, 0.3, 0.15)
 SAVE_EVERY = 20  # seconds
+RIGHT_GAIN = 10.0  # the right factor starts at random and must turn, so it learns this much faster
 
 
 @dataclass(frozen=True)
 class Settings:
-    rank: int = 4
+    rank: int = 16
     steps: int = 150
-    batch: int = 16  # twin pairs a step
+    batch: int = 8  # twin pairs a step
     rate: float = 0.004
-    ratio_weight: float = 1.0
+    ratio_weight: float = 5.0
     twin_weight: float = 0.1
     anchor_weight: float = 1.0
     budget_share: float = 0.7  # the rest is left for a head edit that follows
@@ -64,9 +63,6 @@ class Factors(nn.Module):
     def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         left, right = self.matrices()
         return output + (args[0].float() @ right.T @ left.T).to(output.dtype)
-
-
-RIGHT_GAIN = 10.0
 
 
 def check(job: Job, settings: Settings) -> None:
@@ -104,14 +100,6 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     return Outcome(patch, report)
 
 
-@contextmanager
-def _hooked(network: Network, hooks: dict[str, Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, hook in hooks.items():
-            stack.enter_context(network.model.get_submodule(name).register_forward_hook(hook))
-        yield
-
-
 @torch.no_grad()
 def _start(subject: Subject, network: Network, plan: list[lessons.Lesson], settings: Settings) -> tuple[Any, Teacher]:
     """Factors scaled to each layer's activations, and a teacher that knows the commonest tokens of these texts."""
@@ -121,7 +109,7 @@ def _start(subject: Subject, network: Network, plan: list[lessons.Lesson], setti
         name: lambda _, args, output, kept=kept: kept.append([t.flatten(0, -2)[::3].float() for t in (args[0], output)])
         for name, kept in seen.items()
     }
-    with _hooked(network, hooks):
+    with network.hooked(hooks):
         states = network.read([read for lesson in plan[:4] for read in lesson.reads])
     generator = torch.Generator().manual_seed(subject.job.seed)
     factors = {
@@ -176,7 +164,7 @@ def _train(
         for step, lesson in enumerate(plan[done:], done + 1):
             with torch.no_grad():
                 original = network.read(lesson.reads)
-            with _hooked(network, {name: factor.hook for name, factor in factors.items()}):
+            with network.hooked({name: factor.hook for name, factor in factors.items()}):
                 student = network.read(lesson.reads)
             targets = torch.tensor([token for read in lesson.reads for token in read.targets], device=network.device)
             loss = teacher.loss(student, original, sum(len(read.at) for read in lesson.texts), targets)

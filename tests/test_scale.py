@@ -1,0 +1,86 @@
+"""The cache of trunk passes, and several processes against one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+
+import embedsurgeon
+from embedsurgeon import cache
+from embedsurgeon.measure.network import Network
+
+PUBLISHED = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
+
+
+@pytest.fixture
+def passes(monkeypatch, corpus, tmp_path):
+    """Applies recipes, and returns how many positions went through the trunk."""
+    seen, states = [], Network.states
+    monkeypatch.setattr(
+        Network, "states", lambda self, reads, *a: seen.extend(len(r.at) for r in reads) or states(self, reads, *a)
+    )
+
+    def apply(source, recipe, **options):
+        seen.clear()
+        out = tmp_path / f"out{len(os.listdir(tmp_path))}"
+        embedsurgeon.apply(source, recipe, out, **{"corpus": corpus, "tokens": 1000, "check": False, **options})
+        return sum(seen)
+
+    return apply
+
+
+def test_four_recipes_take_one_trunk_pass_and_a_later_one_takes_none(llama, passes):
+    assert passes(llama, PUBLISHED) == 1000
+    assert passes(llama, "concept_then_prob") == 0
+
+
+def test_the_cache_cannot_go_stale(llama, passes, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    assert passes(source, "prob") and passes(source, "prob", seed=1) and not passes(source, "prob")
+    weights = source / "model.safetensors"
+    status, content = weights.stat(), weights.read_bytes()
+    weights.write_bytes(content[:-4] + bytes(4))
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert passes(source, "prob")
+    (source / "config.json").write_text(
+        json.dumps({**json.loads((source / "config.json").read_text()), "rms_norm_eps": 0.1})
+    )
+    assert passes(source, "prob")
+    for entry in cache.folder().iterdir():
+        os.truncate(entry, 128)
+    assert passes(source, "prob")
+
+
+def test_the_cache_is_bounded(llama, passes, monkeypatch):
+    monkeypatch.setenv("EMBEDSURGEON_CACHE_GIB", str(200_000 / 2**30))
+    for seed in range(3):
+        passes(llama, "prob", seed=seed)
+    assert 0 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 200_000
+
+
+def test_two_processes_give_what_one_does(llama, corpus, tmp_path):
+    (tmp_path / "short.toml").write_text('[[steps]]\nstep = "symmetry"\nsteps = 2\n[[steps]]\nstep = "counterfactual"')
+    (tmp_path / "job.py").write_text(f"""
+import sys, embedsurgeon
+out = sys.argv[1]
+recipes = ["concept_then_prob", "counterfactual", {str(tmp_path / "short.toml")!r}]
+embedsurgeon.apply({str(llama)!r}, recipes, out, corpus={str(corpus)!r}, tokens=1500, max_perplexity_increase=20, device="cpu")
+embedsurgeon.evaluate(out + "/counterfactual", {str(llama)!r}, json=out + ".json", device="cpu")
+""")
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    for name, launcher in (("one", []), ("two", launch)):
+        environment = {**os.environ, "EMBEDSURGEON_CACHE": str(tmp_path / f"{name}-cache"), "OMP_NUM_THREADS": "1"}
+        subprocess.run(
+            [sys.executable, *launcher, tmp_path / "job.py", tmp_path / name], env=environment, check=True, timeout=300
+        )
+    for recipe in ("concept_then_prob", "counterfactual", "short"):
+        torch.testing.assert_close(
+            *(tiny.tensors(tmp_path / name / recipe) for name in ("one", "two")), atol=1e-4, rtol=1e-3
+        )
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text())["results"] for name in ("one", "two"))
+    assert [r["value"] for r in two] == pytest.approx([r["value"] for r in one], rel=1e-3, abs=1e-4)

@@ -1,0 +1,123 @@
+"""The fast paths against the model's own forward pass, one sequence at a time."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.evaluation import perplexity
+from embedsurgeon.evaluation.scorer import Scorer
+from embedsurgeon.measure import network as networks
+from embedsurgeon.measure import packing, sampling
+from embedsurgeon.measure.encoder import Read
+
+CANDIDATES = ["he", "a software engineer", "a surgeon", "an interior designer"]
+
+
+def open_network(folder):
+    return networks.Network(Source(folder), torch.device("cpu"))
+
+
+def plain(model, read):
+    with torch.no_grad():
+        log_p = model(input_ids=torch.tensor([read.ids])).logits[0].log_softmax(-1)
+    return sum(log_p[place, token].item() for place, token in zip(read.at, read.targets, strict=True))
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["held", "streamed"])
+@pytest.mark.parametrize("family", [*tiny.CAUSAL, *tiny.UNUSUAL, *tiny.MASKED])
+def test_scores_equal_a_plain_loop(tmp_path, monkeypatch, family, stream):
+    if stream:
+        monkeypatch.setattr(networks, "STREAM_FROM", 0)
+    folder = tiny.save(tmp_path, family, dtype=torch.bfloat16)
+    network = open_network(folder)
+    texts = ["The", "The king", "The king said that", *(text[:n] for text in tiny.passages()[:3] for n in (30, 200))]
+    found = Scorer(network, [network.head]).choices([(text, " again.") for text in texts], CANDIDATES, "")[0]
+    model = tiny.auto(family).from_pretrained(folder, dtype=torch.float32)
+    expected = [[plain(model, r) for r in network.encoder.choices(text, CANDIDATES, " again.")] for text in texts]
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def tokens_run(network, work):
+    seen = []
+    with network.model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel())):
+        work()
+    return sum(seen)
+
+
+def test_a_context_runs_once_for_all_candidates_and_heads(llama):
+    network = open_network(llama)
+    assert network.tree_limit
+    other = network.head.with_weight(network.head.weight * 2)
+    context = tiny.passages()[0]
+    count = tokens_run(network, lambda: Scorer(network, [network.head, other]).choices([(context, "")], CANDIDATES, ""))
+    assert count <= 1 + len(network.encoder.encode(" ".join([context, *CANDIDATES])))
+
+
+def test_a_long_text_loses_its_start_and_keeps_the_question(llama):
+    encoder = Source(llama).encoder
+    for read in encoder.choices(" ".join(tiny.passages()) + " The person is", CANDIDATES):
+        assert len(read.ids) <= 256
+        assert read.ids[0] == encoder.tokenizer.bos_token_id
+        assert encoder.decode(read.ids[: read.at[0] + 1]).endswith("The person is")
+
+
+def test_batches_shrink_when_memory_runs_out(llama):
+    network = open_network(llama)
+    reads = [Read(ids, range(len(ids))) for ids in map(network.encoder.encode, tiny.passages()[:12])]
+    expected = network.read(reads)
+
+    def limit(_, args):
+        if args[0].numel() > 200:
+            raise torch.OutOfMemoryError
+
+    network.model.get_input_embeddings().register_forward_pre_hook(limit)
+    torch.testing.assert_close(network.read(reads), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_perplexity_equals_the_models_own_loss(llama):
+    network, text = open_network(llama), tiny.passages()[0]
+    ids = torch.tensor([network.encoder.tokenizer(text).input_ids])
+    loss = tiny.auto("llama").from_pretrained(llama)(input_ids=ids, labels=ids).loss.item()
+    (measure,) = perplexity.measures(Scorer(network, [network.head]), [text] * 5, 5, "perplexity")
+    assert measure.value == pytest.approx(np.exp(loss), rel=1e-4)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40).map(tuple), min_size=1, max_size=30),
+    st.integers(0, 60),
+)
+def test_each_packed_token_sees_its_own_sequence_alone(sequences, limit):
+    rows = packing.pack(sequences, limit, causal=True)
+    assert sorted(ids for row in rows for ids in row.paths) == sorted(set(sequences))
+    for row in rows:
+        assert not row.branches or len(row.tokens) <= limit
+        visible = row.visible(len(row.tokens))
+        for ids, path in row.paths.items():
+            assert [(row.positions[p], row.tokens[p]) for p in path] == list(enumerate(ids))
+            assert visible[path[-1]].nonzero()[0].tolist() == path
+
+
+def test_drawing_inverts_the_distribution_function():
+    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0)).repeat(999, 1)
+    uniform = torch.linspace(0.0005, 0.9995, 999)
+    expected = torch.searchsorted(logits[0].softmax(0).cumsum(0), uniform)
+    assert torch.equal(sampling._draw([block.clone() for block in logits.split(16, 1)], uniform), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba"])
+def test_sampling_with_a_cache_follows_the_model(tmp_path, family):
+    folder = tiny.save(tmp_path, family)
+    network, model = open_network(folder), tiny.auto(family).from_pretrained(folder)
+    allowed, openings = torch.arange(4, 800), [(5, 6), (7, 8, 9, 10)]
+    texts = sampling.continue_texts(network, openings, 14, 3, allowed, "")
+    draws = torch.rand(2, 14, generator=torch.Generator().manual_seed(3))
+    for text, opening, uniform in zip(texts, openings, draws, strict=True):
+        assert text[: len(opening)] == opening
+        with torch.no_grad():
+            ends = model(input_ids=torch.tensor([text])).logits[0][:, allowed].softmax(-1).cumsum(-1)
+        for place in range(len(opening), 14):
+            assert text[place] == allowed[torch.searchsorted(ends[place - 1], uniform[place])]
