@@ -1,35 +1,66 @@
 """Finding a model on the Hub and fetching its files at one commit."""
 
+import errno
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub import HfApi, errors, get_token, hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from ..errors import EmbedsurgeonError, first_line
+from ..progress import note
 from . import contents
 
 UNREACHABLE = (OSError, errors.HTTPError)
+
+
+def status(error: BaseException | None) -> int:
+    """The HTTP status behind an error, which the client may have wrapped in another. 0 if there was no answer."""
+    if error is None:
+        return 0
+    return getattr(getattr(error, "response", None), "status_code", 0) or status(error.__cause__)
 
 
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except errors.GatedRepoError:
-        raise EmbedsurgeonError(f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`.") from None
-    except errors.RevisionNotFoundError:
-        raise EmbedsurgeonError(f"{repo} has no revision {revision!r}; give a branch, tag or commit of it.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise EmbedsurgeonError(
-            f"{repo} is neither a folder nor a model on the Hub; check the name, or run `hf auth login` if it is private."
-        ) from None
-    except UNREACHABLE as error:
-        raise EmbedsurgeonError(
-            f"Could not get {repo} from the Hub ({first_line(error)}); check the name and the connection, or give a folder."
-        ) from None
+    except (*UNREACHABLE, errors.HFValidationError, RuntimeError) as error:  # Xet transfers raise RuntimeError
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise  # the cache's disk, not the Hub
+        if isinstance(error, errors.GatedRepoError):
+            message = f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`."
+        elif isinstance(error, errors.RevisionNotFoundError):
+            message = f"{repo} has no revision {revision!r}; give a branch, tag or commit of it."
+        elif status(error) == 401 and get_token():
+            message = f"The Hub rejected your token for {repo}; check the name, or run `hf auth login` again."
+        elif status(error) == 401 or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            message = (
+                f"{repo} is neither a folder nor a model on the Hub; "
+                "check the name, or run `hf auth login` if it is private."
+            )
+        else:
+            message = (
+                f"Could not get {repo} from the Hub ({first_line(error)}); "
+                "check the name and the connection, or give a folder."
+            )
+        raise EmbedsurgeonError(message) from None
+
+
+def _cached(repo: str, revision: str | None) -> Path | None:
+    """An earlier download's folder, if it got as far as the weights."""
+    try:
+        folder = Path(hf_hub_download(repo, "config.json", revision=revision, local_files_only=True)).parent
+    except UNREACHABLE:
+        return None
+    entry = next((name for name in contents.ENTRY_POINTS if (folder / name).exists()), None)
+    if entry and entry.endswith(".json"):
+        shards = contents.read_json(folder / entry).get("weight_map", {}).values()
+        return folder if all((folder / name).exists() for name in set(shards)) else None
+    return folder if entry else None
 
 
 @dataclass(frozen=True)
@@ -44,22 +75,25 @@ class Snapshot:
         with _explained(repo, revision):
             try:
                 info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=20)
-                return Snapshot(repo, str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()})
             except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
                 raise
             except UNREACHABLE as error:
-                try:
-                    found = snapshot_download(
-                        repo, revision=revision, local_files_only=True, allow_patterns=["config.json"]
-                    )
-                except UNREACHABLE:
-                    raise error from None
-                folder = Path(found)
+                if not (folder := _cached(repo, revision)):
+                    raise
+                note(f"Could not ask the Hub for {repo} ({first_line(error)}); using the cached copy of it.")
                 return Snapshot(repo, folder.name, dict.fromkeys(contents.listing(folder), 0), folder)
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            if "config.json" in sizes:
+                # Only a download by the revision's name makes the cache note its commit, which `_cached` needs.
+                with disable_progress_bars():
+                    hf_hub_download(repo, "config.json", revision=revision)
+            return Snapshot(repo, str(info.sha), sizes)
 
     def fetch(self, names: list[str], quiet: bool = False) -> Path:
         """The snapshot's folder, with these files in it."""
         if self.cached:
             return self.cached
         with _explained(self.repo, self.commit), disable_progress_bars() if quiet else nullcontext():
-            return Path(snapshot_download(self.repo, revision=self.commit, allow_patterns=names))
+            return Path(
+                snapshot_download(self.repo, revision=self.commit, allow_patterns=list(map(glob.escape, names)))
+            )
