@@ -2,24 +2,28 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from ..defaults import CONSENTS
 from ..errors import EmbedsurgeonError, first_line, unknown
 from ..evaluation.results import Evaluation
-from ..files import StrPath
+from ..files import StrPath, to_json
+from ..progress import note
 from . import contents
 from . import manifest as manifests
-from .download import UNREACHABLE
+from .download import UNREACHABLE, status
 from .manifest import CARD, Manifest
 
 LOGIN = "run `hf auth login` with a token that may write"
+SETTINGS = ("adapter_config.json", "generation_config.json")  # transformers would apply another model's to ours
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Upload:
     repo: str
     private: bool
     files: dict[str, int]  # name: bytes
-    removed: list[str]  # weights in the repository that would shadow or outlive the new ones
+    removed: list[str]  # files in the repository that would shadow or outlive the new ones
     needs: dict[str, str]  # consents that are missing, and why each is needed; empty unless this is a dry run
     url: str | None = None  # of the commit; None in a dry run
 
@@ -47,16 +51,39 @@ def _explained(repo: str, retry: str = "") -> Iterator[None]:
     try:
         yield
     except (*UNREACHABLE, RuntimeError, ValueError) as error:
-        cause: BaseException = error.__cause__ or error  # uploads and card validation wrap what went wrong
-        status = getattr(getattr(cause, "response", getattr(error, "response", None)), "status_code", 0)
+        changed = f"{repo} changed during the push, so nothing was committed; look at what it holds now"
         reasons = {
+            400: f"The Hub refused the upload to {repo} ({_detail(error)}); correct that",
             401: f"The Hub rejected your token; {LOGIN}",
-            403: f"Your token may not write to {repo}; check the name, or {LOGIN}",
+            403: _forbidden(repo),
+            409: changed,
+            412: changed,
             429: "The Hub is limiting your requests; wait a few minutes",
         }
-        detail = re.sub(r"\?\S+", "", first_line(error)).replace(get_token() or "\0", "***")  # no signed address
-        reason = reasons.get(status, f"The Hub request for {repo} failed ({detail}); check the connection")
+        reason = reasons.get(
+            status(error), f"The Hub request for {repo} failed ({_detail(error)}); check the connection"
+        )
         raise EmbedsurgeonError(f"{reason}.{retry}") from None
+
+
+def _forbidden(repo: str) -> str:
+    return f"Your token may not write to {repo}; check the name, or {LOGIN}"
+
+
+def _detail(error: BaseException) -> str:
+    """What the client or the server said, without the token or an address's signature."""
+    said = getattr(error, "server_message", None) or str(error)
+    if isinstance(error, RuntimeError) and error.__cause__:  # it names only the file
+        said = f"{said} {first_line(error.__cause__)}"
+    said = re.sub(r"\?[^\s']+", "", said).replace(get_token() or "\0", "***")
+    return " ".join(said.split())[:300].rstrip(". ") or type(error).__name__
+
+
+def _may_create(user: dict[str, Any], repo: str) -> bool:
+    """As far as the account tells; a fine-grained token may still be refused."""
+    owners = [user, *(org for org in user.get("orgs", ()) if org.get("roleInOrg") != "read")]
+    reads_only = user.get("auth", {}).get("accessToken", {}).get("role") == "read"
+    return not reads_only and repo.split("/")[0].lower() in {owner["name"].lower() for owner in owners}
 
 
 def _check_name(repo: str, allow: Collection[str]) -> None:
@@ -77,18 +104,17 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
     with _explained(repo, retry):
         user = api.whoami()
         repo = repo if "/" in repo else f"{user['name']}/{repo}"
-        owners = {name.lower() for name in (user["name"], *(org["name"] for org in user.get("orgs", ())))}
-        reads_only = user.get("auth", {}).get("accessToken", {}).get("role") == "read"
-        if reads_only or repo.split("/")[0].lower() not in owners:
-            raise EmbedsurgeonError(f"Your token may not write to {repo}; check the name, or {LOGIN}.{retry}")
         try:
             info = api.model_info(repo)
         except errors.RepositoryNotFoundError:
+            if not _may_create(user, repo):
+                raise EmbedsurgeonError(f"{_forbidden(repo)}.{retry}") from None
             return Destination(repo)
+        api.auth_check(repo, write=True)
         files = tuple(file.rfilename for file in info.siblings or ())
         earlier = None
         if manifests.NAME in files:
-            with suppress(EmbedsurgeonError):  # an unreadable one counts as another model's
+            with suppress(EmbedsurgeonError), disable_progress_bars():  # an unreadable one counts as another model's
                 earlier = manifests.read(Path(api.hf_hub_download(repo, manifests.NAME, revision=info.sha)))
         return Destination(repo, True, bool(info.private), info.sha, files, earlier)
 
@@ -125,6 +151,41 @@ def require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> N
         raise EmbedsurgeonError(f"Not pushed: {'; '.join(missing.values())}. To push anyway, add {flags}.{retry}")
 
 
+def _contents(folder: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
+    """What goes up. The card is the user's to edit, and an unrecognised file is theirs to delete."""
+    manifest = manifests.read(folder)
+    extra = manifest.get("unrecognised", [])
+    manifest["unrecognised"] = [name for name in extra if (folder / name).exists()]
+    gone = set(extra) - set(manifest["unrecognised"])
+    manifest["files"] = {name: digest for name, digest in manifest["files"].items() if name not in gone}
+    for name in manifests.changed(folder, manifest):
+        if name != CARD or not (folder / CARD).is_file():
+            raise EmbedsurgeonError(f"{folder / name} no longer matches its manifest; restore it or run `apply` again.")
+    try:
+        (folder / CARD).read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise EmbedsurgeonError(f"{folder / CARD} is not UTF-8 text; save it as UTF-8.") from None
+    files: dict[str, Path | bytes] = {name: folder / name for name in (*manifest["files"], manifests.NAME)}
+    if gone:  # even the name of a deleted file may be private
+        files[manifests.NAME] = to_json(manifest).encode()
+    return manifest, files
+
+
+def _stale(place: Destination, files: Collection[str]) -> list[str]:
+    """Files in the repository that would shadow the new ones, or that an earlier push left."""
+    earlier = place.manifest["files"] if place.manifest else ()
+    return [
+        name
+        for name in place.files
+        if name not in (*files, ".gitattributes")
+        and (
+            name in (*SETTINGS, *earlier)
+            or contents.is_tokenizer(name)
+            or ("/" not in name and contents.is_weights(name))
+        )
+    ]
+
+
 def push(
     folder: StrPath, repo: str, *, public: bool = False, allow: Collection[str] = (), dry_run: bool = False
 ) -> Upload:
@@ -133,44 +194,36 @@ def push(
     A new repository is private unless `public`. `allow` holds the consents given, from CONSENTS. A dry run sends
     nothing, works without a login, and reports the missing consents instead of refusing.
     """
-    path, allow = Path(folder).expanduser(), [allow] if isinstance(allow, str) else allow
+    allow = [allow] if isinstance(allow, str) else allow
     _check_name(repo, allow)
-    manifest = manifests.read(path)
-    # The card is the user's to edit, and a file from a local source is theirs to delete.
-    gone = {name for name in manifest.get("unrecognised", ()) if not (path / name).exists()}
-    if changed := [
-        n for n in manifests.changed(path, manifest) if n not in gone and not (n == CARD and (path / n).exists())
-    ]:
-        raise EmbedsurgeonError(f"{path / changed[0]} no longer matches its manifest; restore it or run `apply` again.")
-    manifest["unrecognised"] = [name for name in manifest.get("unrecognised", ()) if name not in gone]
-    files = {name: (path / name).stat().st_size for name in (*manifest["files"], manifests.NAME) if name not in gone}
+    manifest, files = _contents(Path(folder).expanduser())
+    sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
 
-    words = ["embedsurgeon", "push", str(folder), "--repo", repo, *["--public"] * public]
+    words = ["embedsurgeon", "push", str(folder), "--repo", repo, *["--public"] * public, *["--dry-run"] * dry_run]
     retry = f" The checkpoint is kept; retry with: {shlex.join(words + [w for c in allow for w in ('--allow', c)])}"
-    place = Destination(repo) if dry_run and not get_token() else destination(repo, allow, retry)
+    if dry_run and not get_token():
+        note(f"Not logged in, so {repo} is taken to be new; {LOGIN} to see what it holds.")
+        place = Destination(repo)
+    else:
+        place = destination(repo, allow, retry)
     needs = repository_needs(place, public, manifest) | checkpoint_needs(manifest)
-    ours = place.manifest["files"] if place.manifest else ()
-    shadows = ("adapter_config.json", *ours)
-    removed = [
-        name
-        for name in place.files
-        if name not in files
-        and name != ".gitattributes"
-        and (name in shadows or ("/" not in name and contents.is_weights(name)) or contents.is_tokenizer(name))
-    ]
+    removed = _stale(place, files)
     private = place.private if place.exists else not public
+    if public and private:  # making it public would publish its whole history too
+        note(f"{place.repo} exists and stays private; change that in its settings on the Hub.")
     if dry_run:
-        return Upload(place.repo, private, files, removed, {c: why for c, why in needs.items() if c not in allow})
+        return Upload(place.repo, private, sizes, removed, {c: why for c, why in needs.items() if c not in allow})
     require(needs, allow, retry)
 
     api = HfApi()
-    with _explained(place.repo, retry):
+    # The client's bars stay open when an upload fails, and in a log they would run into our message.
+    with _explained(place.repo, retry), nullcontext() if sys.stderr.isatty() else disable_progress_bars():
         if not place.exists:
             api.create_repo(place.repo, private=private)  # without exist_ok, which would accept a public one
         commit = api.create_commit(
             place.repo,
-            [*(CommitOperationAdd(name, path / name) for name in files), *map(CommitOperationDelete, removed)],
+            [*(CommitOperationAdd(name, file) for name, file in files.items()), *map(CommitOperationDelete, removed)],
             commit_message=f"Upload the {manifest['recipe']['name']} edit, made with embedsurgeon",
             parent_commit=place.commit,  # the consents were given for this state of the repository
         )
-    return Upload(place.repo, private, files, removed, {}, commit.commit_url)
+    return Upload(place.repo, private, sizes, removed, {}, commit.commit_url)
