@@ -17,13 +17,15 @@ from .manifest import CARD, Manifest
 SOURCE_CARD = "README.source.md"
 FIGURE = "embedsurgeon-{suite}.png"
 INHERITED = ("license", "license_name", "license_link", "language", "extra_gated_prompt", "extra_gated_fields")
+FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(\n|$)", re.S)
+MARKUP = re.compile(r"[\\`*\[\]<>|&#!~$]|\b_|_\b|(?<=\w):(?=//)|^[-+](?!\d)")
+RECIPE_HEADING = "## The recipe"  # in the template; results go above it
 
 
 def plain(text: object) -> str:
     """Users' text, made inert in Markdown."""
-    return re.sub(
-        r"[\\`*\[\]<>|&#!~$]|\b_|_\b|(?<=\w):(?=//)", lambda m: f"&#{ord(m[0])};", " ".join(str(text).split())
-    )
+    escaped = MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+    return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # nor the start of a numbered list
 
 
 def _render(template: str, **values: Any) -> str:
@@ -45,11 +47,18 @@ def command(manifest: Manifest) -> str:
 
 
 def _inherited(folder: Path) -> dict[str, Any]:
+    """Read here, because ModelCard gives up on a whole card for a fault in a field that we do not need."""
     try:
-        data = ModelCard((folder / SOURCE_CARD).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data
-    except (OSError, ValueError, yaml.YAMLError):  # no card, or none that says anything usable
+        block = FRONT_MATTER.match((folder / SOURCE_CARD).read_text(encoding="utf-8-sig", errors="replace"))
+        data = block and yaml.safe_load(block[1])
+    except (OSError, ValueError, yaml.YAMLError):
         return {}
-    return {key: data.get(key) for key in INHERITED if data.get(key)}
+    if not isinstance(data, dict):
+        return {}
+    if "language" in data:  # YAML 1.1 reads Norwegian's code as false
+        languages = data["language"] if isinstance(data["language"], list) else [data["language"]]
+        data["language"] = ["no" if code is False else code for code in languages if code is not None]
+    return {key: data[key] for key in INHERITED if data.get(key)}
 
 
 def write(folder: Path, manifest: Manifest) -> None:
@@ -73,6 +82,18 @@ def write(folder: Path, manifest: Manifest) -> None:
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}").save(folder / CARD)
 
 
+def _with_section(text: str, suite: str, body: str) -> str:
+    start, end = f"<!-- embedsurgeon:{suite} -->", f"<!-- /embedsurgeon:{suite} -->"
+    section = f"{start}\n{body}{end}"
+    before, _, rest = text.partition(start)
+    if end in rest:
+        return before + section + rest.partition(end)[2]
+    text = text.replace(start, "")  # a mark that lost its end would claim the user's text next time
+    if heading := re.search(rf"^{RECIPE_HEADING}\r?$", text, re.M):
+        return f"{text[: heading.start()]}{section}\n\n{text[heading.start() :]}"
+    return f"{text}\n\n{section}\n"
+
+
 def update(folder: Path, evaluation: Evaluation) -> None:
     """Adds or replaces one marked section for each suite. Everything outside the marks stays as the user left it."""
     from ..evaluation import plots
@@ -80,7 +101,7 @@ def update(folder: Path, evaluation: Evaluation) -> None:
     manifest = manifests.read(folder)
     card = folder / CARD
     ours = card.exists() and file_hash(card) == manifest["files"].get(CARD)
-    text = card.read_bytes().decode("utf-8") if card.exists() else ""
+    text = card.read_bytes().decode("utf-8", "surrogateescape") if card.exists() else ""
     labels = evaluation.models
     names = {labels[0]: "baseline", labels[-1]: "this model"}  # a label may be a local path
     if len(labels) > 1 and evaluation.settings["baseline_repo"]:
@@ -92,18 +113,11 @@ def update(folder: Path, evaluation: Evaluation) -> None:
             with replacing(folder / name) as scratch:
                 scratch.write_bytes(plots.png(figure))
             manifest["files"][name] = file_hash(folder / name)
-        start, end = f"<!-- embedsurgeon:{suite} -->", f"<!-- /embedsurgeon:{suite} -->"
         values = {"table": evaluation.table(suite), "worse": worse_line(evaluation, suite), "figure": figure and name}
-        section = (
-            start + "\n" + _render("evaluation.md.jinja", suite=suite, settings=evaluation.settings, **values) + end
-        )
-        before, opened, rest = text.partition(start)
-        text = (
-            before + section + rest.partition(end)[2]
-            if opened and end in rest
-            else f"{text.replace(start, '')}\n{section}\n"
-        )
-    write_text(card, text)
+        body = _render("evaluation.md.jinja", suite=suite, settings=evaluation.settings, **values)
+        text = _with_section(text, suite, body)
+    with replacing(card) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "surrogateescape"))
     if ours:  # a card that the user edited stays marked as changed, so that --overwrite spares it
         manifest["files"][CARD] = file_hash(card)
     write_text(folder / manifests.NAME, to_json(manifest))

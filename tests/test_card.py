@@ -1,0 +1,206 @@
+import re
+import shlex
+
+import hub_server
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hub_server import files_in
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+import embedsurgeon
+from embedsurgeon import EmbedsurgeonError
+from embedsurgeon.checkpoint import card, manifest
+
+hub = hub_server.hub
+pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # the client's own uploads
+MODEL = "acme/tiny"
+SOURCE_CARD = """---
+license: other
+license_name: acme-1.0
+license_link: LICENSE
+language: [en, no]
+tags: [state-of-the-art]
+base_model: acme/ancestor
+model-index:
+- name: tiny
+  results:
+  - task: {type: text-generation}
+    dataset: {type: mmlu, name: MMLU}
+    metrics: [{type: accuracy, value: 99.125}]
+---
+Scores 99.125 on MMLU.
+"""
+
+
+def apply(model, output, recipe="concept", check=False, **options):
+    return embedsurgeon.apply(model, recipe, output, check=check, **options)
+
+
+def text_of(folder):
+    return (folder / "README.md").read_bytes().decode()
+
+
+def data_of(folder):
+    return ModelCard(text_of(folder)).data.to_dict()
+
+
+@pytest.fixture
+def edited(llama, tmp_path):
+    return apply(llama, tmp_path / "edited").folder
+
+
+def test_a_hub_source_gives_its_licence_and_languages_but_not_its_claims(hub, llama, tmp_path):
+    repo = hub.add(MODEL, files_in(llama) | {"README.md": SOURCE_CARD.encode()})
+    folder = apply(MODEL, tmp_path / "out").folder
+    assert data_of(folder) == {
+        "base_model": MODEL,
+        "base_model_relation": "finetune",
+        "license": "other",
+        "license_name": "acme-1.0",
+        "license_link": "LICENSE",
+        "language": ["en", "no"],
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["embedsurgeon", "debiased", "gender-bias"],
+    }
+    text = text_of(folder)
+    assert (folder / "README.source.md").read_text() == SOURCE_CARD and "99.125" not in text
+    for part in (repo.head, "(README.source.md)", "not checked", "binary", "English", "no guarantee", "Methods: "):
+        assert part in text
+
+
+def test_a_local_source_is_neither_a_base_model_nor_a_path(bert, tmp_path):
+    folder = apply(bert, tmp_path / "out").folder
+    assert "base_model" not in data_of(folder) and data_of(folder)["pipeline_tag"] == "fill-mask"
+    assert bert.parent.name not in text_of(folder) and "README.source.md" not in text_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("content", "licence"),
+    [
+        (b"No metadata.", None),
+        (b"---\nlicense: [\n---\n", None),
+        (b"---\n- a list\n---\n", None),
+        (b"---\nlicense: mit\ntags: 5\n7: seven\n---\n", "mit"),
+        (b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\ncaf\xe9", "mit"),
+    ],
+)
+def test_an_odd_source_card_gives_what_it_can_without_a_warning(edited, caplog, content, licence):
+    (edited / card.SOURCE_CARD).write_bytes(content)
+    card.write(edited, manifest.read(edited))
+    assert data_of(edited).get("license") == licence and not caplog.text
+
+
+def test_what_got_worse_comes_before_the_table_and_the_recipe(llama, tmp_path):
+    result = apply(llama, tmp_path / "out", check=True)
+    for change in result.manifest["check"]["differences"]:
+        change["verdict"] = "worse" if change["metric"] == "perplexity" else "better"
+    card.write(result.folder, result.manifest)
+    text = text_of(result.folder)
+    assert text.index("**Got worse: perplexity (") < text.index("| metric |") < text.index("## The recipe")
+    assert all(f"| {' | '.join(map(card.plain, row))} |" in text for row in result.check.table("probes").rows)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "<script>alert(1)</script> <!-- embedsurgeon:probes -->",
+        "![a](http://example.invalid/a.png) [b](c) **d** _e_ `f` ~~g~~ &amp; \\ {{ 1 + 1 }}",
+        "# title\n\n| a | b |\n|---|---|\n```",
+        "---",
+        "- item",
+        "1. item",
+    ],
+)
+def test_users_text_stays_text(edited, words):
+    def rendered(description):
+        record = manifest.read(edited)
+        record["recipe"]["description"] = description
+        card.write(edited, record)
+        return MarkdownIt("js-default", {"html": True}).parse(ModelCard(text_of(edited)).text)
+
+    def shape(tokens):
+        return [(token.type, [child.type for child in token.children or ()]) for token in tokens]
+
+    found = rendered(words)
+    assert shape(found) == shape(rendered("Plain."))
+    assert " ".join(words.split()) in [child.content for token in found for child in token.children or ()]
+
+
+def reproduce(run, folder, monkeypatch, **local):
+    monkeypatch.chdir(folder)
+    words = shlex.split(re.search(r"^embedsurgeon (apply .*)$", text_of(folder), re.M)[1])
+    assert set(local) <= set(words)
+    result = run(*(local.get(word, word) for word in words), "--no-check")
+    assert result.exit_code == 0, result.output
+    assert manifest.read(folder.parent / "reproduced")["files"] == manifest.read(folder)["files"]
+
+
+def test_the_cards_command_repeats_a_hub_run_after_the_source_moved_on(hub, run, llama, tmp_path, monkeypatch):
+    repo = hub.add(MODEL, llama)
+    folder = apply(MODEL, tmp_path / "out", "concept_then_prob", corpus="self", tokens=128, seed=3).folder
+    repo.commit({"README.md": b"Withdrawn."})
+    reproduce(run, folder, monkeypatch)
+
+
+def test_the_cards_command_has_a_placeholder_for_each_local_input(run, llama, corpus, tmp_path, monkeypatch):
+    pairs = tmp_path / "pairs.csv"
+    pairs.write_text("he,she\nman,woman\n")
+    folder = apply(llama, tmp_path / "out", "prob", corpus=corpus, pairs=pairs, tokens=256).folder
+    reproduce(run, folder, monkeypatch, FOLDER=llama, CORPUS_FILE=corpus, PAIRS_FILE=pairs)
+
+
+def test_update_card_keeps_what_the_user_wrote_and_is_repeatable(run, edited, llama):
+    mine = text_of(edited).replace("## Limits", "Mine, café.\r\n\r\n## Limits") + "\nMy last word"
+    (edited / "README.md").write_bytes(mine.encode())
+    words = ["eval", "--model", edited, "--baseline", llama, "--update-card", "--limit"]
+    assert run(*words, 2).exit_code == 0
+    once, text = files_in(edited), text_of(edited)
+    assert re.sub(r"<!-- embedsurgeon:probes.*/embedsurgeon:probes -->\n\n", "", text, flags=re.S) == mine
+    assert "| baseline | this model |" in text and text.index("## Evaluation") < text.index("## The recipe")
+    assert llama.parent.name not in text and edited.parent.name not in text
+    run(*words, 2)
+    assert files_in(edited) == once
+    run(*words, 3)
+    assert text_of(edited).count("## Evaluation") == 1 and "limited to 3" in text_of(edited)
+    with pytest.raises(EmbedsurgeonError, match=r"was changed .*README"):
+        apply(llama, edited, overwrite=True)
+
+
+def test_update_card_adds_a_section_and_a_figure_that_push_takes_along(hub, llama, tmp_path):
+    hub.add(MODEL, llama)
+    folder = apply(MODEL, tmp_path / "out").folder
+    rows = [
+        {"hard_text": f"{'She' if gender else 'He'} works in town.", "profession": profession, "gender": gender}
+        for profession in (0, 13, 25)
+        for gender in (0, 1)
+    ]
+    (tmp_path / "bios").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "bios" / "test.parquet")
+    embedsurgeon.evaluate(folder, suite=["probes", "bios"], data=tmp_path / "bios", limit=2, update_card=True)
+    probes, bios = text_of(folder).split("## Evaluation: ")[1:]
+    assert f"| {MODEL} | this model |" in bios and "(embedsurgeon-bios.png)" in bios
+    assert "local data" in bios and "local data" not in probes
+    record = manifest.read(folder)
+    assert not manifest.changed(folder, record) and not manifest.added(folder, record)
+    embedsurgeon.push(folder, "alice/model", allow=["unchecked"])
+    assert hub.repos["alice/model"].files["embedsurgeon-bios.png"].startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "mine",
+    [
+        b"",
+        b"caf\xe9",
+        b"<!-- embedsurgeon:probes -->\nMine, after a mark that lost its end.",
+        b"Mine, before a mark that lost its start.\n<!-- /embedsurgeon:probes -->",
+    ],
+)
+def test_update_card_loses_nothing_from_a_damaged_card(edited, mine):
+    (edited / "README.md").write_bytes(mine)
+    evaluation = embedsurgeon.evaluate(edited, limit=1, update_card=True)
+    card.update(edited, evaluation)
+    content = (edited / "README.md").read_bytes()
+    assert mine.removeprefix(b"<!-- embedsurgeon:probes -->") in content and content.count(b"## Evaluation") == 1
