@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from hub_server import DROP, READ_TOKEN, TOKEN, files_in
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embedsurgeon
@@ -145,6 +145,14 @@ def test_a_passing_fault_is_retried_within_the_push(hub, folder, how):
     hub.fail("^PUT", how, times=2)
     embedsurgeon.push(folder, REPO)
     assert len(hub.saw("^PUT")) == 3 and files_in(folder).items() <= hub.repos[REPO].files.items()
+
+
+def test_a_refusal_during_a_xet_transfer_is_explained(hub, run, folder, monkeypatch):
+    def refuse(*_, **__):  # as hf-xet 1.8 words it
+        raise ConnectionError("Network error: Request error: HTTP status client error (403 Forbidden), domain: ...")
+
+    monkeypatch.setattr(HfApi, "create_commit", refuse)
+    assert "may not write" in error_of(run("push", folder, "--repo", REPO))
 
 
 def test_a_token_that_an_error_quotes_is_not_printed(hub, run, folder):

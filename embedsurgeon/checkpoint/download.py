@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ def status(error: BaseException | None) -> int:
     """The HTTP status behind an error, which the client may have wrapped in another. 0 if there was no answer."""
     if error is None:
         return 0
+    if quoted := re.search(r"HTTP status \w+ error \((\d{3})", str(error)):  # Xet transfers give only text
+        return int(quoted[1])
     return getattr(getattr(error, "response", None), "status_code", 0) or status(error.__cause__)
 
 
