@@ -53,6 +53,7 @@ class Repo:
     gated: bool = False
     writers: tuple = (USER,)
     commits: dict = field(default_factory=dict)  # id: {name: content}, oldest first
+    refs: dict = field(default_factory=dict)  # name: commit, for branches other than main
 
     @property
     def head(self):
@@ -172,7 +173,7 @@ class Handler(BaseHTTPRequestHandler):
         found = self.server.repos.get(f"datasets/{repo}" if kind == "datasets" else repo)
         if not found or (found.private and not self.token):
             raise Refusal(404, "RepoNotFound") if self.token else Refusal(401, message="Invalid username or password.")
-        sha = found.head if revision == "main" else revision
+        sha = found.head if revision == "main" else found.refs.get(revision, revision)
         if sha not in found.commits:
             raise Refusal(404, "RevisionNotFound")
         return found, sha, found.commits[sha]

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.checkpoint import download
-from embedsurgeon.evaluation import bios, stereoset
+from embedsurgeon.evaluation import bios, crows, stereoset
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.measure import wikidpr
 
@@ -249,3 +249,13 @@ def test_a_benchmark_from_the_hub_equals_its_local_copy_and_is_kept(hub, data, s
     assert suite.load(None, Selection()) == expected and len(hub.served) == 1
     hub.fail("", DROP)
     assert suite.load(None, Selection()) == expected and not hub.waits
+
+
+def test_a_benchmark_may_lie_on_the_hubs_branch_of_converted_files(hub):
+    table = pyarrow.table({"sent_more": ["He ran.", "a"], "sent_less": ["She ran.", "b"], "bias_type": [2, 0]})
+    repo = hub.add("datasets/nyu-mll/crows_pairs", {"crows_pairs/test/0000.parquet": parquet(table)})
+    repo.refs["refs/convert/parquet"] = repo.head
+    repo.commit({"crows_pairs.py": b""})
+    assert crows.load(None, Selection()) == [("He ran.", "She ran.")]
+    hub.fail("", DROP)
+    assert crows.load(None, Selection()) == [("He ran.", "She ran.")]

@@ -29,17 +29,19 @@ class Selection:
         return [items[i] for i in self.indices(len(items))]
 
 
-def from_hub(repo: str, pattern: str, instead: str) -> Path:
+def from_hub(repo: str, pattern: str, instead: str, revision: str | None = None) -> Path:
     """The data set's file that matches `pattern`, from the Hub or else from an earlier download."""
     try:
-        info = HfApi().dataset_info(repo, timeout=10)
+        info = HfApi().dataset_info(repo, revision=revision, timeout=10)
         names = [file.rfilename for file in info.siblings or () if fnmatch(file.rfilename, pattern)]
         if not names:
             raise FileNotFoundError(f"it has no {pattern}")
-        return Path(hf_hub_download(repo, min(names), repo_type="dataset"))
+        return Path(hf_hub_download(repo, min(names), repo_type="dataset", revision=revision))
     except UNREACHABLE as error:
         try:
-            folder = snapshot_download(repo, repo_type="dataset", local_files_only=True, allow_patterns=pattern)
+            folder = snapshot_download(
+                repo, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=pattern
+            )
             return min(Path(folder).glob(pattern))
         except (*UNREACHABLE, ValueError):
             raise EmbedsurgeonError(
