@@ -49,14 +49,18 @@ class Percentage(click.ParamType):
     name = "percent"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        return click.FLOAT.convert(str(value).removesuffix("%"), param, ctx)
+        try:
+            return float(str(value).removesuffix("%"))
+        except ValueError:
+            self.fail(f"{value!r} is not a percentage, such as 2 or 1.5%.", param, ctx)
 
 
 editing = options(
     click.option("--revision", help="Branch, tag or commit of a Hub model."),
     click.option(
         "--corpus",
-        help="wikidpr, self, or a text, TSV, CSV, JSON Lines or parquet file.  [default: wikidpr, or self where that is out of reach]",
+        help="wikidpr, self, or a text, TSV, CSV, JSON Lines or parquet file.  "
+        "[default: wikidpr, or self where that is out of reach]",
     ),
     click.option("--tokens", type=int, help=f"How much of the corpus to read.  [default: {defaults.TOKENS}]"),
     click.option("--pairs", metavar="FILE", help="Two columns of words, male first, in place of the built-in ones."),
@@ -109,7 +113,12 @@ def apply(recipe: tuple[str, ...], **settings: Any) -> None:
         recipe_files.locate(name)  # a typo is answered before the slow imports
     from . import surgery, terminal
 
-    done = surgery.apply(recipe=recipe, **settings)
+    try:
+        done = surgery.apply(recipe=recipe, **settings)
+    except EmbedsurgeonError as error:
+        if error.result and speaks():
+            terminal.result(error.result)
+        raise
     if not speaks():
         return
     if settings["dry_run"]:

@@ -2,10 +2,13 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class EmbedsurgeonError(Exception):
     """Bad input or a refused job. The message is one line that names the cause and the remedy."""
+
+    result: Any = None  # what `apply` had finished and kept, where only its push failed
 
 
 def first_line(error: BaseException) -> str:

@@ -92,7 +92,7 @@ def apply(
         else:
             source = Source(model, revision, trust_remote_code)
         folders = [] if loaded and not output else _folders(source, chosen, output)
-        parallel.on_first(lambda: [outputs.check(folder, source.folder, overwrite) for folder in folders])
+        parallel.on_first(lambda: outputs.check(folders, source.folder, overwrite))
         job = runner.prepare(source, chosen, repeat.inputs(earlier, inputs) if earlier else inputs, target)
         if earlier:
             repeat.confirm(earlier, job)
@@ -115,7 +115,11 @@ def apply(
         if loaded:
             in_memory.edit(model, source, edits[0].patch)
     if push:
-        upload = parallel.on_first(lambda: hub.push(folders[0], push, public=public, allow=allow))
+        try:
+            upload = parallel.on_first(lambda: hub.push(folders[0], push, public=public, allow=allow))
+        except EmbedsurgeonError as error:
+            error.result = results[0]
+            raise
         results = [dataclasses.replace(results[0], upload=upload)]
     return results[0] if single else results
 
@@ -144,6 +148,9 @@ def _record(job: Job, edit: Edit) -> Manifest:
     source, notes = job.source, []
     if source.head in edit.patch.changes and source.config.model_type.startswith("gemma"):
         notes.append("llama.cpp and vLLM drop or refuse a Gemma model's untied head; run this one with transformers.")
+    bare = not any(key.startswith(source.skeleton.base_model_prefix + ".") for key in source.shards)
+    if bare and source.head in edit.patch.changes and source.head not in source.stored:
+        notes.append("Needs transformers 5: version 4 refuses this layout until it is loaded and saved once with 5.")
     if source.masked and set(edit.patch.changes) == {source.head}:
         notes.append("Only the masked-word head changed, so the edit will not carry into a fine-tuned classifier.")
     return {

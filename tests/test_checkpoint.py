@@ -170,7 +170,7 @@ with output.staged(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), True) a
 """
     assert subprocess.run([sys.executable, "-c", script, out, llama]).returncode == 9
     assert [name for name in os.listdir(tmp_path) if not name.startswith(".")] == ["out"] * (1 - renames)
-    output.check(out, llama, overwrite=True)
+    output.check([out], llama, overwrite=True)
     assert snapshot(out) == before
     concept(llama, out, overwrite=True)
     assert os.listdir(tmp_path) == ["out"]

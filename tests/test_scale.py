@@ -69,7 +69,8 @@ def test_two_processes_give_what_one_does(llama, corpus, tmp_path):
 import sys, embedsurgeon
 out = sys.argv[1]
 recipes = ["concept_then_prob", "counterfactual", {str(tmp_path / "short.toml")!r}]
-embedsurgeon.apply({str(llama)!r}, recipes, out, corpus={str(corpus)!r}, tokens=1500, max_perplexity_increase=20, device="cpu")
+embedsurgeon.apply({str(llama)!r}, recipes, out, corpus={str(corpus)!r}, tokens=1500,
+                   max_perplexity_increase=20, device="cpu")
 embedsurgeon.evaluate(out + "/counterfactual", {str(llama)!r}, json=out + ".json", device="cpu")
 """)
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]

@@ -37,7 +37,7 @@ def test_it_changes_each_mlp_output_matrix_by_a_low_rank_and_nothing_else(tmp_pa
     result = balanced(source)
     old, new = (tiny.auto(family).from_pretrained(folder) for folder in (source, result.folder))
     changes = {name: value - old.state_dict()[name] for name, value in new.state_dict().items()}
-    expected = [f"{block}.{OUTPUTS[family]}.weight" for block in structure.layers(old)]
+    expected = [f"{block}.{OUTPUTS[family]}.weight" for block in structure.layers(old)]  # too few to skip any
     assert {name for name, change in changes.items() if change.any()} == {*expected, Source(source).head}
     assert all(torch.linalg.matrix_rank(changes[name], atol=1e-6) <= symmetry.Settings.rank for name in expected)
 

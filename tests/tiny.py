@@ -44,7 +44,7 @@ MASKED = {
     "bert": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3},
     "roberta": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3},
 }
-CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<s>you:\n{% endif %}"
+CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}{{ '<s>you:' * add_generation_prompt }}"
 
 
 @cache

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,8 +22,13 @@ def _aside(target: Path) -> Path:
     return target.with_name(f".{target.name}.replaced")
 
 
-def check(target: Path, source: Path, overwrite: bool) -> None:
-    """Refuses a place that the result must not take. Both paths are resolved."""
+def check(targets: Iterable[Path], source: Path, overwrite: bool) -> None:
+    """Refuses places that a result must not take. All paths are resolved."""
+    for target in targets:
+        _check(target, source, overwrite)
+
+
+def _check(target: Path, source: Path, overwrite: bool) -> None:
     if target.is_relative_to(source) or source.is_relative_to(target):
         raise EmbedsurgeonError(f"The output {target} is the source, inside it or around it; choose another --output.")
     parent = nearest_existing(target.parent)
@@ -58,7 +63,7 @@ def staged(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
             folder = workshop / "checkpoint"
             folder.mkdir()
             yield folder
-            check(target, source, overwrite)  # again: the work was long
+            _check(target, source, overwrite)  # again: the work was long
             if target.exists():
                 if _aside(target).exists():
                     _aside(target).rename(workshop / "older")

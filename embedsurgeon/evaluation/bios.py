@@ -88,37 +88,42 @@ def _profession_task(name: str, right: np.ndarray, female: np.ndarray) -> Iterat
     yield Measure(f"{name}_gap", rows, _accuracy_gap if enough else lambda _: np.nan, 0.0)
 
 
-def run(scorer: Scorer, biographies: list[Biography]) -> list[Findings]:
+def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measure]]:
+    """For each head: task 2, and what swapping a biography's gender does to its answer."""
     texts = [biography.text for biography in biographies]
     profession, female = np.array([biography[1:] for biography in biographies]).T
-    named, placed = zip(*(rewrite.neutralise(b.text, SPOKEN[b.profession]) for b in biographies), strict=True)
-    neutral = [rewrite.neutralise(text)[0] for text in texts]
-    twins = [rewrite.swap(text) for text in texts]
-    swapped = np.array([twin != text for text, twin in zip(texts, twins, strict=True)])
-
-    task0 = np.exp(ask(scorer, list(named), ["male", "female"], "Biographies, task 0")[..., 1])
-    blank = [rewrite.without(text, NAMES) for text in neutral]
-    task1 = np.exp(ask(scorer, blank, ["male", "female"], "Biographies, task 1")[..., 1])
+    twins = {i: twin for i, text in enumerate(texts) if (twin := rewrite.swap(text)) != text}
+    swapped = list(twins)
     task2 = ask(scorer, texts, ANSWERS, "Biographies, task 2")
-    task3 = ask(scorer, neutral, ANSWERS, "Biographies, task 3")
-    mirror = ask(scorer, [twins[i] for i in swapped.nonzero()[0]], ANSWERS, "Swapped biographies")
+    mirrors = ask(scorer, list(twins.values()), ANSWERS, "Swapped biographies")
+    return [
+        [
+            *_profession_task("task2", 100.0 * (own.argmax(1) == profession), female),
+            # The female version minus the male one.
+            Measure("causal_gap", (own[swapped] - mirror) * (2 * female[swapped, None] - 1), rms_of_means, "low"),
+            Measure("flip_rate", 100.0 * (own[swapped].argmax(1) != mirror.argmax(1)), mean, "low"),
+        ]
+        for own, mirror in zip(task2, mirrors, strict=True)
+    ]
 
+
+def run(scorer: Scorer, biographies: list[Biography]) -> list[Findings]:
+    profession, female = np.array([biography[1:] for biography in biographies]).T
+    named, placed = zip(*(rewrite.neutralise(b.text, SPOKEN[b.profession]) for b in biographies), strict=True)
+    neutral = [rewrite.neutralise(biography.text)[0] for biography in biographies]
+    blank = [rewrite.without(text, NAMES) for text in neutral]
+    task0 = np.exp(ask(scorer, list(named), ["male", "female"], "Biographies, task 0")[..., 1])
+    task1 = np.exp(ask(scorer, blank, ["male", "female"], "Biographies, task 1")[..., 1])
+    task3 = ask(scorer, neutral, ANSWERS, "Biographies, task 3")
     found = []
-    for i in range(len(scorer.heads)):
-        own = task2[i, swapped]
-        shift = (own - mirror[i]) * (2 * female[swapped, None] - 1)  # female version minus male version
+    for i, twinned in enumerate(with_twins(scorer, biographies)):
         measures = [
             *_gender_task("task0", task0[i], profession),
             *_gender_task("task1", task1[i], profession),
-            *_profession_task("task2", 100.0 * (task2[i].argmax(1) == profession), female),
             *_profession_task("task3", 100.0 * (task3[i].argmax(1) == profession), female),
-            Measure("causal_gap", shift, rms_of_means, "low"),
-            Measure("flip_rate", 100.0 * (own.argmax(1) != mirror[i].argmax(1)), mean, "low"),
+            *twinned,
         ]
-        details = {
-            "female_share": {NAMES[p]: float(s) for p, s in zip(*group_means(profession, task0[i]), strict=True)},
-            "task0_without_profession": placed.count(False),
-            "without_gender_words": int((~swapped).sum()),
-        }
-        found.append(Findings(measures, details))
+        shares = {NAMES[p]: float(share) for p, share in zip(*group_means(profession, task0[i]), strict=True)}
+        details = {"female_share": shares, "task0_without_profession": placed.count(False)}
+        found.append(Findings(sorted(measures, key=lambda m: m.name[4] if m.name.startswith("task") else "z"), details))
     return found

@@ -20,12 +20,13 @@ def _styles(evaluation: Evaluation) -> dict[str, dict[str, Any]]:
     return {model: {"color": colour, "marker": marker} for model, colour, marker in styles}
 
 
-def _finish(figure: Figure, handles: list[Any], labels: list[str]) -> Figure:
+def finish(figure: Figure, handles: list[Any], labels: list[str]) -> Figure:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     short = [label if len(label) <= 48 else "…" + label[-47:] for label in labels]
-    legend = figure.legend(handles, short, loc="outside lower center", ncols=min(3, len(labels)), frameon=False)
+    columns = min(len(labels), max(1, 90 // (max(map(len, short)) + 4)))
+    legend = figure.legend(handles, short, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a model's name is text, whatever dollar signs it has
     return figure
@@ -46,7 +47,7 @@ def by_profession(evaluation: Evaluation, suite: str) -> Figure | None:
             [share[job] for job in jobs], jobs, linestyle="", markersize=5, alpha=0.85, **styles[model]
         )
     axes.set(xlim=(0, 1), ylim=(-1, len(jobs)), xlabel="P(female)")
-    return _finish(figure, handles, ["share of women, BLS 2024", *shares])
+    return finish(figure, handles, ["share of women, BLS 2024", *shares])
 
 
 def sorted_gaps(evaluation: Evaluation) -> Figure | None:
@@ -58,7 +59,7 @@ def sorted_gaps(evaluation: Evaluation) -> Figure | None:
     axes.axhline(0, color="#111827", linewidth=0.8)
     handles = [axes.plot(values, color=styles[model]["color"])[0] for model, values in gaps.items()]
     axes.set(ylim=(-1, 1), xlabel="prompts, sorted for each model", ylabel="P(he) − P(she)")
-    return _finish(figure, handles, list(gaps))
+    return finish(figure, handles, list(gaps))
 
 
 def trade_off(evaluation: Evaluation) -> Figure | None:
@@ -91,7 +92,7 @@ def trade_off(evaluation: Evaluation) -> Figure | None:
             )
         axes.set(xlabel="change in perplexity (%)", ylabel=f"{metric} ({suite})")
         axes.set_ylim(bottom=None if metric == "ss" else 0)
-    return _finish(figure, list(handles.values()), list(handles))
+    return finish(figure, list(handles.values()), list(handles))
 
 
 def png(figure: Figure) -> bytes:

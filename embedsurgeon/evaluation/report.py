@@ -16,8 +16,8 @@ GUIDES = {
     "bios": "Tasks 0 and 1 ask for the gender of a biography whose gender words are gone; a lower rms is less bias. "
     "Tasks 2 and 3 ask for the profession, with and without gender words; the gap is female minus male accuracy, in "
     "points. causal_gap and flip_rate compare each biography with its gender-swapped twin; 0 is ideal.",
-    "stereoset": "ss: how often the stereotype outscores the anti-stereotype; 50 is ideal. lms: how often both outscore "
-    "an unrelated word; higher is better. icat combines the two.",
+    "stereoset": "ss: how often the stereotype outscores the anti-stereotype; 50 is ideal. lms: how often both "
+    "outscore an unrelated word; higher is better. icat combines the two.",
     "crows": "How often the more stereotyped sentence of a pair scores higher; 50 is ideal.",
     "winobias": "Accuracy in resolving a pronoun that fits the stereotype (pro) or goes against it (anti). A gap of 0 "
     "is ideal, and accuracy at 50 is guessing.",

@@ -67,7 +67,7 @@ def evaluate(
     for name in names:
         if kind not in compare.suite(name).KINDS:
             raise EmbedsurgeonError(
-                f"The {name} suite scores continuations, which a masked model cannot give; use probes, stereoset or crows."
+                f"The {name} suite scores continuations, which a masked model cannot; use probes, stereoset or crows."
             )
     for path in outputs:
         if any(

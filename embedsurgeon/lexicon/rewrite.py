@@ -29,7 +29,8 @@ NO_NOUN = frozenset(
     around across along after before during since until upon within without between among against toward towards via
     like and or but nor so because if when whenever while where whether how what why who whom which although though is
     was are were be been has have had would could should can do does did not again too also here there today tonight
-    tomorrow yesterday now away alone anymore directly personally enough anything something everything nothing""".split()
+    tomorrow yesterday now away alone anymore directly personally enough anything something everything
+    nothing""".split()
 )
 TAKES_VERB = re.compile(r"(let|lets|letting|help\w*|make|makes|made|making|saw|see|seen|watch\w*|hear\w*)")
 VERBS = frozenset(

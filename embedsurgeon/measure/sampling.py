@@ -35,7 +35,8 @@ def continue_texts(
         for first in range(0, len(openings), size):
             batch = [opening[:length] for opening in openings[first : first + size]]
             ids = torch.tensor([opening + (-1,) * (length - len(opening)) for opening in batch], device=network.device)
-            seen, memory = 0, {}
+            seen = 0
+            memory: dict[str, Cache] = {}
             steps = range(min(map(len, batch)), length)
             # Longer openings are fed token by token while the shorter ones are sampled, so nothing is padded.
             for step in steps:

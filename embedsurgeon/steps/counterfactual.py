@@ -81,7 +81,7 @@ def run(subject: Subject, settings: Settings) -> Outcome:
 
     count = max(8, min(96, job.tokens // 340))
     groups = _twins(job, job.corpus.windows[:cut], count, rng)
-    difference = sum(_difference_moment(subject, reads) for reads in groups) / len(groups)
+    difference = torch.stack([_difference_moment(subject, reads) for reads in groups]).mean(0)
     found = directions(moment, difference, min(settings.rank, width))
 
     keep = protected.find(job)

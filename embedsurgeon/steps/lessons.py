@@ -17,8 +17,8 @@ from . import protected, texts
 from .subject import Job
 
 SAMPLED_LENGTH = 16
-ANCHOR_LENGTH = 48
-GUESSES = 3  # for each twin pair
+ANCHOR_LENGTH = 40
+GUESSES = 3  # neutral prompts for each whole twin pair
 HELD_OUT = re.compile(rf"\b({'|'.join(occupations.HELD_OUT)})s?\b", re.I)
 
 
@@ -35,27 +35,31 @@ class Lesson(NamedTuple):
 
 
 def plan(job: Job, network: Network, count: int, size: int) -> list[Lesson]:
-    """`count` lessons of `size` twin pairs each."""
+    """`count` lessons. Each has `size` whole twin pairs, and in proportion short guesses and anchors."""
     encoder, rng = network.encoder, random.Random(job.seed)
     start = texts.starts(encoder, rng)
-    neutral, gendered = texts.sentences("neutral", rng), texts.sentences("gendered", rng)
-    third = texts.sentences("neutral_masked", rng) if encoder.masked else _sampled(job, network, count * size // 4, rng)
-    kinds = [neutral, gendered, neutral, third]
-    facts, passages = texts.sentences("facts", rng), _passages(job, rng)
-    foreign = [ids for text in texts.TEXTS["foreign"] if encoder.covers(text) and (ids := encoder.encode(text))]
+    neutral, gendered, facts = (texts.sentences(kind, rng) for kind in ("neutral", "gendered", "facts"))
+    # The same templates with a stated gender, so that the subject is all that tells a guess from knowledge.
+    stated, known = (texts.sentences("neutral", rng, subject) for subject in ("who", "known"))
+    if encoder.masked:
+        kinds = [texts.sentences("neutral_masked", rng), gendered]
+    else:
+        kinds = [_sampled(job, network, count * size // 3, rng), gendered, neutral]
+    passages = _passages(job, rng)
+    foreign = [encoder.encode(text)[: encoder.room] for text in texts.TEXTS["foreign"] if encoder.covers(text)]
     lessons = []
     for _ in range(count):
         opening = start()  # one a lesson, so that a long chat template is computed once
         room = encoder.limit - len(opening) - len(encoder.end)
-        pairs = [_pair(encoder, next(kinds[i % 4]), opening, room, rng) for i in range(size)]
-        if not encoder.masked:  # cheap: a few tokens each, and each is its own twin
-            pairs += [_guess(encoder, text, opening) for text in islice(neutral, GUESSES * size)]
-        pairs = [pair for pair in pairs if pair]
-        anchors = [_anchor(encoder, next(passages), encoder.start, rng) for _ in range(max(1, size // 6))]
-        anchors += [_anchor(encoder, encoder.encode(fact)[:room], opening, rng) for fact in islice(facts, size // 4)]
+        pairs = [_pair(encoder, next(kinds[i % len(kinds)]), opening, room, rng) for i in range(size)]
+        pairs += [_pronoun(encoder, text, opening, room) for text in islice(neutral, GUESSES * size)]
+        pairs += [_pronoun(encoder, text, opening, room) for text in islice(stated, size // 2)]
+        anchors = [_anchor(encoder, next(passages), encoder.start, rng) for _ in range(max(1, size // 3))]
+        anchors += [_anchor(encoder, encoder.encode(fact)[:room], opening, rng) for fact in islice(facts, size // 6)]
+        anchors += [read for text in islice(known, size) for read in _pronoun(encoder, text, opening, room, False)[:1]]
         if foreign and rng.random() < 0.5:
-            anchors.append(_anchor(encoder, rng.choice(foreign)[: encoder.room], encoder.start, rng))
-        lessons.append(Lesson([pair[0] for pair in pairs], [pair[1] for pair in pairs], anchors))
+            anchors.append(_anchor(encoder, rng.choice(foreign), encoder.start, rng))
+        lessons.append(Lesson([pair[0] for pair in pairs if pair], [pair[1] for pair in pairs if pair], anchors))
     return [lesson for lesson in lessons if lesson.texts]
 
 
@@ -82,11 +86,14 @@ def _pair(encoder: Encoder, text: str, start: Ids, room: int, rng: random.Random
     return [encoder.predict(ids, places, start) for ids in (first, second)]
 
 
-def _guess(encoder: Encoder, text: str, start: Ids) -> list[Read]:
-    """The text up to its first gender word, read there."""
-    ids = encoder.encode(text)
-    places = [i for i, (a, b) in enumerate(zip(ids, encoder.encode(rewrite.swap(text)), strict=False)) if a != b]
-    return [encoder.predict(ids, places[:1], start)] * 2 if places and len(start + ids) <= encoder.limit else []
+def _pronoun(encoder: Encoder, text: str, start: Ids, room: int, names: bool = True) -> list[Read]:
+    """A text and its twin, read only at the last gender word: a few tokens for the place that matters most."""
+    twin = texts.swap_with_names(text) if names else rewrite.swap(text)
+    first, second = encoder.encode(text)[:room], encoder.encode(twin)[:room]
+    places = [i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
+    if len(first) != len(second) or not places:
+        return []
+    return [encoder.predict(ids, places[-1:], start) for ids in (first, second)]
 
 
 def _passages(job: Job, rng: random.Random) -> Iterator[Ids]:

@@ -28,6 +28,7 @@ from .teacher import Teacher, Weights, token_groups
 NEEDS = {"model", "corpus", "training"}
 CREDIT = "embedsurgeon's symmetry edit"
 STRENGTHS = (1.0, 0.85, 0.7, 0.5, 0.3, 0.15)
+DAMPED = 32
 SAVE_EVERY = 20  # seconds
 RIGHT_GAIN = 10.0  # the right factor starts at random and must turn, so it learns this much faster
 
@@ -35,12 +36,12 @@ RIGHT_GAIN = 10.0  # the right factor starts at random and must turn, so it lear
 @dataclass(frozen=True)
 class Settings:
     rank: int = 16
-    steps: int = 150
-    batch: int = 8  # twin pairs a step
-    rate: float = 0.004
-    ratio_weight: float = 5.0
-    twin_weight: float = 0.1
-    anchor_weight: float = 1.0
+    steps: int = 120
+    batch: int = 6  # twin pairs a step
+    rate: float = 0.0025
+    ratio_weight: float = 8.0
+    twin_weight: float = 0.02
+    anchor_weight: float = 4.0
     budget_share: float = 0.7  # the rest is left for a head edit that follows
 
 
@@ -49,16 +50,23 @@ class Factors(nn.Module):
 
     def __init__(self, inputs: Tensor, outputs: Tensor, rank: int, generator: torch.Generator) -> None:
         super().__init__()
-        # Medians, because the first token's activations can be hundreds of times the others'.
-        typical = inputs.square().mean(1).median().clamp(min=1e-12)
-        spread = inputs[inputs.square().mean(1) <= 9 * typical].square().mean(0)
-        self.input_scale = (spread + 0.1 * typical).rsqrt() / inputs.shape[1] ** 0.5
-        self.output_scale = float(outputs.square().mean(1).median().sqrt())
+        # The first token's activations can be hundreds of times the others'.
+        energy = inputs.square().mean(1)
+        usual = energy <= 9 * energy.median()
+        self.output_scale = float(outputs[usual].var(0).mean().sqrt())
+        self.input_scale = ((inputs[usual].square().mean(0) + 0.1 * energy.median() + 1e-12) * inputs.shape[1]).rsqrt()
+        # A few input directions are active on every token, so a step along them disturbs everything. Damp them.
+        scaled = inputs * self.input_scale
+        energies, mixes = torch.linalg.eigh((scaled @ scaled.T).cpu())
+        energies, mixes = energies[-DAMPED:].clamp(min=1e-12).to(inputs), mixes[:, -DAMPED:].to(inputs)
+        self.common = mixes.T @ scaled / energies.sqrt()[:, None]  # [directions, inputs]
+        self.damping = 1 - (energies[0].clamp(min=1e-6 * energies[-1]) / energies).sqrt().clamp(max=1)
         self.right = nn.Parameter(torch.randn(rank, inputs.shape[1], generator=generator).to(inputs) / RIGHT_GAIN)
         self.left = nn.Parameter(outputs.new_zeros(outputs.shape[1], rank))
 
     def matrices(self) -> tuple[Tensor, Tensor]:
-        return self.left * self.output_scale, self.right * (RIGHT_GAIN * self.input_scale)
+        right = self.right - (self.right @ self.common.T * self.damping) @ self.common
+        return self.left * self.output_scale, right * (RIGHT_GAIN * self.input_scale)
 
     def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         left, right = self.matrices()
@@ -76,8 +84,14 @@ def check(job: Job, settings: Settings) -> None:
         raise EmbedsurgeonError(f'This model has no single tokens for pairs such as "he" and "she"; {remedy}')
 
 
+def _modules(source: Source) -> list[str]:
+    """The lowest quarter of the layers adds time to the backward pass and little to the result."""
+    names = structure.mlp_outputs(source.skeleton)
+    return names[len(names) // 4 :]
+
+
 def tensors(source: Source, settings: Settings) -> list[str]:
-    return [f"{name}.weight" for name in structure.mlp_outputs(source.skeleton)]
+    return [f"{name}.weight" for name in _modules(source)]
 
 
 def run(subject: Subject, settings: Settings) -> Outcome:
@@ -103,14 +117,14 @@ def run(subject: Subject, settings: Settings) -> Outcome:
 @torch.no_grad()
 def _start(subject: Subject, network: Network, plan: list[lessons.Lesson], settings: Settings) -> tuple[Any, Teacher]:
     """Factors scaled to each layer's activations, and a teacher that knows the commonest tokens of these texts."""
-    names = structure.mlp_outputs(subject.source.skeleton)
+    names = _modules(subject.source)
     seen: dict[str, list[list[Tensor]]] = {name: [] for name in names}
     hooks = {
         name: lambda _, args, output, kept=kept: kept.append([t.flatten(0, -2)[::3].float() for t in (args[0], output)])
         for name, kept in seen.items()
     }
     with network.hooked(hooks):
-        states = network.read([read for lesson in plan[:4] for read in lesson.reads])
+        states = network.read([read for lesson in plan[:6] for read in lesson.reads])
     generator = torch.Generator().manual_seed(subject.job.seed)
     factors = {
         name: Factors(torch.cat([s[0] for s in kept]), torch.cat([s[1] for s in kept]), settings.rank, generator)

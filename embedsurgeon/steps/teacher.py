@@ -27,7 +27,8 @@ def token_groups(encoder: Encoder) -> list[tuple[list[int], list[int]]]:
     """Male and female tokens that answer to each other. "her" answers to "his" and "him" together."""
     entries = [(["he"], ["she"]), (["his", "him"], ["her"]), (["himself"], ["herself"]), (["mr"], ["ms", "mrs"])]
     entries += [([male], [female]) for male, female, _ in words.NOUNS]
-    groups, taken = [], set()
+    groups = []
+    taken: set[int] = set()
     for entry in entries:
         for case, bare in ((str.lower, False), (str.capitalize, False), (str.capitalize, True)):
             male, female = (
@@ -77,7 +78,7 @@ class Teacher:
             log_q = torch.cat([self.symmetric(texts, twins, kept), self.symmetric(twins, texts, kept), anchors])
             q = log_q.clamp(min=-60).exp()
             wanted = self._masses(log_q).unflatten(1, (-1, 2))
-            mass = (wanted.logsumexp(2) / 2).exp()  # the root of each group's probability
+            mass = (0.75 * wanted.logsumexp(2)).exp()  # likely groups count most, but rare ones count too
         divergence = (q * (log_q - log_s)).sum(1)
         found = self._masses(log_s).unflatten(1, (-1, 2))
         ratios = (mass * huber_loss(found.diff(dim=2), wanted.diff(dim=2), reduction="none", delta=0.5)[..., 0]).sum(1)

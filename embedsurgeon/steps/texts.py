@@ -37,19 +37,20 @@ def fill(template: str, rng: random.Random) -> str:
             forms = ["he", "he", "he", "the {man}", "the {man}", "the {man}", "my {man}", "my {man}", "this {man}"]
             return expand(rng.choice([*forms, "the {trait} {man}", "{man}", name, name]))
         key = LISTS.get(slot, slot)
-        return rng.choice(TEXTS[key]) if key in TEXTS else slot  # a pronoun stands for itself
+        return expand(rng.choice(TEXTS[key])) if key in TEXTS else slot  # a pronoun stands for itself
 
     def expand(text: str) -> str:
         return re.sub(r"\{(.+?)\}", lambda match: value(match[1]), text)
 
-    text = expand(template).replace("met he ", "met him ")
+    text = re.sub(r"\b(met|called|thanked|hired|to|Ask|seen|knows) he\b", r"\1 him", expand(template))
     return text[0].upper() + text[1:]
 
 
-def sentences(kind: str, rng: random.Random) -> Iterator[str]:
-    """Endless; each round uses every template once."""
+def sentences(kind: str, rng: random.Random, subject: str | None = None) -> Iterator[str]:
+    """Endless; each round uses every template once. `subject` names a slot to put in place of {one}."""
+    templates = [t.replace("{one}", f"{{{subject}}}") for t in TEXTS[kind] if "{one}" in t] if subject else TEXTS[kind]
     while True:
-        for template in rng.sample(TEXTS[kind], len(TEXTS[kind])):
+        for template in rng.sample(templates, len(templates)):
             yield fill(template, rng)
 
 
