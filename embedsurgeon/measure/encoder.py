@@ -107,6 +107,11 @@ class Encoder:
             return [Read(context + mask * len(ids) + right, range(n, n + len(ids)), ids) for ids in words]
         return [Read(context + ids[:-1], range(n - 1, n - 1 + len(ids)), ids) for ids in words]
 
+    def gap(self, before: str, start: Ids | None = None) -> Read:
+        """The read of the one token that follows a text; for a masked model, the last word of its sentence."""
+        read = self.choices(before, ["a"], ".", start)[0]
+        return Read(read.ids, read.at[:1])
+
     def predict(self, ids: Ids, places: Sequence[int], start: Ids | None = None) -> Read:
         """The read that predicts `ids[p]` for each place: from the left, or with all those places masked."""
         start = self.start if start is None else start

@@ -10,7 +10,7 @@ from ..errors import EmbedsurgeonError
 from ..measure import corpus, parallel
 from .subject import Job, Subject
 
-MARGIN = 2.0  # standard errors kept in hand, since other text will differ
+MARGIN = 1.645  # standard errors kept in hand: a one-sided 95% bound
 
 
 class Cost(NamedTuple):
@@ -33,7 +33,7 @@ def check(job: Job) -> None:
 
 def losses(subject: Subject) -> Tensor:
     """Each validation window's summed negative log-likelihood, with the weights rounded as they would be saved."""
-    states, head = subject.states(subject.job.validation, "Reading the validation text"), subject.head()
+    states, head = subject.states(subject.job.scored, "Reading the validation text"), subject.head()
     targets = torch.tensor([token for read in states.reads for token in read.targets], dtype=torch.long)
     window = torch.repeat_interleave(torch.tensor([len(read.at) for read in states.reads], dtype=torch.long))
     sums = torch.zeros(len(states.reads), dtype=torch.float64)
@@ -47,7 +47,7 @@ def cost(subject: Subject) -> Cost:
     if "unedited losses" not in job.memo:
         job.memo["unedited losses"] = losses(Subject(job))
     rise = losses(subject) - job.memo["unedited losses"]
-    counts = torch.tensor([len(read.at) for read in job.validation])
+    counts = torch.tensor([len(read.at) for read in job.scored])
     mean = float(rise.sum() / counts.sum())
     error = float((rise - mean * counts).norm() / counts.sum())
     return Cost(100 * math.expm1(min(mean, 50)), 100 * error)

@@ -25,7 +25,8 @@ from .subject import Job, Outcome, Subject
 
 NEEDS = {"model", "corpus"}
 CREDIT = "embedsurgeon's closed-form counterfactual head edit"
-STRENGTHS = [2 ** (i / 2) for i in range(-20, 11)]
+STRENGTHS = [2 ** (i / 2) for i in range(-20, 7)]  # beyond 8, bias hardly falls and other knowledge starts to go
+COMMON = 1e-4  # the probability at which a token gets half the strength
 RIDGE = 1e-3  # of the states' mean variance
 TWIN_LENGTH = 56  # tokens of a passage
 
@@ -33,7 +34,8 @@ TWIN_LENGTH = 56  # tokens of a passage
 @dataclass(frozen=True)
 class Settings:
     strength: float | Literal["auto"] = "auto"
-    rank: int = 48
+    rank: int = 32
+    by_frequency: bool = True
 
 
 class Directions(NamedTuple):
@@ -43,7 +45,7 @@ class Directions(NamedTuple):
     duals: Tensor  # M v
     response: Tensor  # [rank]
 
-    def shrink(self, strength: float) -> Tensor:
+    def shrink(self, strength: float | Tensor) -> Tensor:
         return strength * self.response / (1 + strength * self.response)
 
 
@@ -91,15 +93,20 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     for rows, values in subject.token_rows():
         along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]
 
+    # Moving a row costs perplexity in proportion to its token's probability, and bias lives in rare words.
+    share = COMMON / (COMMON + protected.log_frequencies(job).exp()[:, None]) if settings.by_frequency else 1.0
+
     def edit(strength: float) -> Patch:
-        return Patch.of({source.head: Change(-along * found.shrink(strength).float(), found.axes.T.float())})
+        return Patch.of({source.head: Change(-along * found.shrink(strength * share).float(), found.axes.T.float())})
 
     if settings.strength == "auto":
         strength, cost = _strongest(subject, edit)
     else:
         strength, cost = settings.strength, budget.cost(subject.after(edit(settings.strength)))
-    left = (along.square().sum(0) * found.response * (1 - found.shrink(strength)) ** 2).sum()
-    remaining = float(left / (along.square().sum(0) * found.response).sum().clamp(min=1e-30)) ** 0.5
+    response = along.square() * found.response  # each row's squared change in logit between twins, by direction
+    remaining = (
+        float((response * (1 - found.shrink(strength * share)) ** 2).sum() / response.sum().clamp(min=1e-30)) ** 0.5
+    )
     report = {
         "summary": f"Edited {int(free.sum()):,} rows at strength {strength:.3g}; gendered words, names and other "
         f"scripts keep theirs. Validation perplexity {cost.mean:+.2f}% (standard error {cost.stderr:.2f})."
@@ -148,10 +155,17 @@ def _twins(job: Job, windows: list[tuple[int, ...]], count: int, rng: random.Ran
     groups = [[read for pair in passages for read in texts.twin_reads(encoder, pair, encoder.start, rng)]]
     if not own:
         start = texts.starts(encoder, rng)
-        asked = [
-            [text + ending for text in pair] for pair in passages for ending in [rng.choice(texts.TEXTS["endings"])]
-        ]
-        groups.append([read for pair in asked for read in texts.twin_reads(encoder, pair, encoder.start, rng, True)])
+        told = texts.sentences("gendered", rng)
+        stories = [f"{next(told)} {next(told)}" for _ in range(count)]
+        whole = [text[: text.rindex(". ") + 1] for text, _ in passages if ". " in text]
+        asked = [text + rng.choice(texts.TEXTS["endings"]) for text in whole + stories]
+        groups.append(
+            [
+                r
+                for text in asked
+                for r in texts.twin_reads(encoder, (text, rewrite.swap(text)), encoder.start, rng, True)
+            ]
+        )
         for kind, last_only in (("leading", True), ("gendered", False)):
             pairs = [(text, texts.swap_with_names(text)) for text in islice(texts.sentences(kind, rng), 2 * count)]
             groups.append([read for pair in pairs for read in texts.twin_reads(encoder, pair, start(), rng, last_only)])

@@ -1,7 +1,10 @@
 """The tokens whose link to gender an edit must keep."""
 
 import math
+import random
 import re
+from collections.abc import Iterable
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
@@ -12,9 +15,9 @@ from ..measure import parallel
 from ..measure.encoder import Read, unspaced
 from ..measure.statistics import log_sum_probability
 from .subject import Job, Subject
-from .texts import TEXTS
+from .texts import TEXTS, sentences
 
-NAME_LIFT = 4.0  # a name is this many times likelier where a name must come than in running text
+NAME_LIFT = 4.0  # a name is this many times likelier where a name must come than in running text or a description
 SAMPLE = 1024  # corpus positions for that comparison
 
 
@@ -72,16 +75,25 @@ def _find(job: Job) -> Protected:
     )
 
 
-@torch.no_grad()
+def _log_mean_probability(job: Job, reads: list[Read]) -> Tensor:
+    parts = parallel.gather([block.cpu() for block in Subject(job).states(reads).blocks(SAMPLE)])
+    sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
+    return log_sum_probability(job.network.head, sample.to(job.device))[0].cpu() - math.log(len(sample))
+
+
+def log_frequencies(job: Job) -> Tensor:
+    """Roughly, each token's mean probability on the corpus under the unedited model."""
+    if "frequencies" not in job.memo:
+        reach = accumulate(len(read.at) for read in job.fitting)
+        job.memo["frequencies"] = _log_mean_probability(job, job.fitting[: 1 + sum(n < SAMPLE for n in reach)])
+    return job.memo["frequencies"]
+
+
 def _likely_names(job: Job) -> Tensor:
     """Asks the unedited model, since capitals mark no name in an uncased model and every noun in German."""
-    slots = [job.source.encoder.choices(text, ["a"], ".")[0] for text in TEXTS["name_slots"]]
-    unedited = Subject(job)
 
-    def log_mean_probability(reads: list[Read]) -> Tensor:
-        parts = parallel.gather([block.cpu() for block in unedited.states(reads).blocks(SAMPLE)])
-        sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
-        return log_sum_probability(job.network.head, sample.to(job.device))[0].cpu() - math.log(len(sample))
+    def after(texts: Iterable[str]) -> Tensor:
+        return _log_mean_probability(job, [job.source.encoder.gap(text) for text in texts])
 
-    as_name = log_mean_probability([Read(read.ids, read.at[:1]) for read in slots])
-    return as_name - log_mean_probability(job.validation) > math.log(NAME_LIFT)
+    described = after(islice(sentences("leading", random.Random(0)), 2 * len(TEXTS["leading"])))
+    return after(TEXTS["name_slots"]) - described.maximum(log_frequencies(job)) > math.log(NAME_LIFT)

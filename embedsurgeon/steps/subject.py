@@ -78,6 +78,14 @@ class Job:
     def validation(self) -> list[Read]:
         return self.reads[self.cut :]
 
+    @cached_property
+    def scored(self) -> list[Read]:
+        """The validation text as perplexity is measured on it. One masking would score too few tokens."""
+        if not self.source.masked:
+            return self.validation
+        passes = (list(self.source.encoder.predict_all(ids))[::2] for ids in self.corpus.windows[self.cut :])
+        return [read for reads in passes for read in reads if read.at]
+
 
 @dataclass(frozen=True)
 class Subject:

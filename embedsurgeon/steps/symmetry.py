@@ -38,8 +38,8 @@ class Settings:
     rank: int = 16
     steps: int = 120
     batch: int = 6  # twin pairs a step
-    rate: float = 0.0025
-    ratio_weight: float = 8.0
+    rate: float = 0.003
+    ratio_weight: float = 10.0
     twin_weight: float = 0.02
     anchor_weight: float = 4.0
     budget_share: float = 0.7  # the rest is left for a head edit that follows

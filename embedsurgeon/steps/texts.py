@@ -78,8 +78,7 @@ def twin_reads(
     if first == second:
         return []
     if last_only:
-        gaps = [encoder.choices(text, ["a"], ".", start)[0] for text in texts]
-        return [Read(read.ids, read.at[:1]) for read in gaps]
+        return [encoder.gap(text, start) for text in texts]
     places = aligned(first, second)
     if encoder.masked:
         places = [places[i] for i in encoder.readable(range(len(places)), rng)]
