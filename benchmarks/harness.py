@@ -54,8 +54,8 @@ def main(data, model="openai-community/gpt2", count=16):
     for size in (1, 5):
         found, took = timed(ours, heads[:size])
         print(
-            f"{size} model(s): {took:.2f} s against {sum(seconds[:size]):.1f} s, {sum(seconds[:size]) / took:.1f} times "
-            f"the speed; largest difference in a score {np.abs(found - expected[:size]).max():.1e}"
+            f"{size} model(s): {took:.2f} s against {sum(seconds[:size]):.1f} s, {sum(seconds[:size]) / took:.1f} "
+            f"times the speed; largest difference in a score {np.abs(found - expected[:size]).max():.1e}"
         )
 
 

@@ -1,6 +1,8 @@
 """A bounded cache on disk. An entry's name is a hash of all that decides its content, so none can go stale."""
 
 import os
+import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from .errors import EmbedsurgeonError
 from .files import value_hash
 
 DEFAULT_GIB = 8
+ABANDONED = 2 * 24 * 3600  # seconds
 
 
 def folder() -> Path:
@@ -42,8 +45,11 @@ def trim() -> None:
             status = path.stat()
             found.append((status.st_mtime, status.st_size, path))
     room = limit()
-    for _, used, path in sorted(found, reverse=True):
-        if used <= room:
+    for touched, used, path in sorted(found, reverse=True):
+        if path.is_dir():  # the copy of a model in memory: in use, or left by a killed run
+            if time.time() - touched > ABANDONED:
+                shutil.rmtree(path, ignore_errors=True)
+        elif used <= room:
             room -= used
-        elif path.is_file():
+        else:
             path.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -24,7 +25,7 @@ from .recipe import Recipe
 from .steps.subject import Job
 
 WORKING = 2**29  # bytes for activations and blocks of logits on a small model
-TRAINING_TOKENS = 900  # in one step of the symmetry edit at its default batch, with padding
+TOKENS_PER_PAIR = 75  # that a step of the symmetry edit runs for each unit of its batch
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ def _counts(source: Source) -> tuple[int, int, int]:
 
 
 def _itemsize(source: Source) -> int:
-    return (
-        source.spec(source.head).dtype.itemsize
-        if source.downloaded
-        else (source.config.dtype or torch.float32).itemsize
-    )
+    dtype = source.spec(source.head).dtype if source.downloaded else source.config.dtype
+    return (dtype or torch.float32).itemsize
+
+
+def _fits(recipes: Sequence[Recipe]) -> list[Any]:
+    return [step.settings for recipe in recipes for step in recipe.steps if step.name == "symmetry"]
 
 
 def memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
@@ -68,8 +70,8 @@ def memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
     phases = [0]
     if any(recipe.needs("corpus") for recipe in recipes):
         phases += [4 * rows * (width + 512) + 64 * width**2, 0 if job.given_corpus else 4 * rows * width + 2**31]
-    if "symmetry" in steps:
-        phases.append(itemsize * trunk // 2 + 4 * TRAINING_TOKENS * 5 * trunk // width // 2)
+    for fit in _fits(recipes):  # the merged matrices, and the activations that the backward pass needs
+        phases.append(itemsize * trunk // 3 + 16 * TOKENS_PER_PAIR * fit.batch * trunk // width)
     if "attention" in steps:
         phases.append(4 * total + 12 * trunk + 4 * trunk * len(recipes))
     return needed + max(phases)
@@ -83,7 +85,7 @@ def free_memory() -> int:
 
 
 def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
-    fits = [step.settings for recipe in recipes for step in recipe.steps if step.name == "symmetry"]
+    fits = _fits(recipes)
     if not fits or job.device.type != "cpu":
         return None
     matrix = torch.ones(1024, 1024)
@@ -92,8 +94,10 @@ def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
         start = time.perf_counter()
         kernels.linear(matrix, matrix)
         times.append(time.perf_counter() - start)
-    rate = 0.55 * 1024**3 / min(times)  # parameters times tokens a second; small batches reach about half the peak
-    passes = sum(3 * fit.steps * fit.batch * 32 for fit in fits) + job.tokens * (2 if job.given_corpus else 4)
+    rate = 0.7 * 1024**3 / min(times)  # parameters times tokens a second; small batches fall short of the peak
+    passes = sum(3 * fit.steps * fit.batch * TOKENS_PER_PAIR for fit in fits) + job.tokens * (
+        2 if job.given_corpus else 4
+    )
     return passes * (_counts(job.source)[1] + job.source.head_shape[0] * job.source.head_shape[1] / 4) / rate
 
 
@@ -108,19 +112,17 @@ def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) 
         listed = source.snapshot.sizes if source.snapshot else {}
         weights = sum(listed.get(name, 0) for name in source.weight_files) or _itemsize(source) * _counts(source)[0]
     others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
-    reading = sum(recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes)
+    passes = max(recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes)
+    tokens = job.given_corpus.record["tokens"] if job.given_corpus else job.tokens
     return Plan(
-        outputs,
-        list(dict.fromkeys(name for step in steps for name in step.method.tensors(source, step.settings))),
-        forms and [pair.label for pair in job.pairs.tokens(source.encoder, forms)[0]],
-        0 if source.downloaded else weights,
-        memory(job, recipes, check),
-        len(outputs) * (weights + others + head_bytes * bool(source.ties)),
-        4
-        * source.head_shape[1]
-        * (job.given_corpus.record["tokens"] if job.given_corpus else job.tokens)
-        * min(2, reading),
-        _seconds(job, recipes),
+        outputs=outputs,
+        tensors=list(dict.fromkeys(name for step in steps for name in step.method.tensors(source, step.settings))),
+        pairs=forms and [pair.label for pair in job.pairs.tokens(source.encoder, forms)[0]],
+        download=0 if source.downloaded else weights,
+        memory=memory(job, recipes, check),
+        disk=len(outputs) * (weights + others + head_bytes * bool(source.ties)),
+        cache=4 * source.head_shape[1] * tokens * passes,
+        seconds=_seconds(job, recipes),
     )
 
 

@@ -17,6 +17,7 @@ from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..lexicon import rewrite
 from ..measure.encoder import Read
+from ..measure.packing import Ids
 from ..measure.statistics import second_moment
 from ..patch import Change, Patch
 from ..progress import progress
@@ -104,9 +105,7 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     else:
         strength, cost = settings.strength, budget.cost(subject.after(edit(settings.strength)))
     response = along.square() * found.response  # each row's squared change in logit between twins, by direction
-    remaining = (
-        float((response * (1 - found.shrink(strength * share)) ** 2).sum() / response.sum().clamp(min=1e-30)) ** 0.5
-    )
+    remaining = (response * (1 - found.shrink(strength * share)) ** 2).sum() / response.sum().clamp(min=1e-30)
     report = {
         "summary": f"Edited {int(free.sum()):,} rows at strength {strength:.3g}; gendered words, names and other "
         f"scripts keep theirs. Validation perplexity {cost.mean:+.2f}% (standard error {cost.stderr:.2f})."
@@ -114,7 +113,7 @@ def run(subject: Subject, settings: Settings) -> Outcome:
         else f"Changed nothing: no strength fits within {job.budget:g}% of perplexity.",
         "strength": strength,
         "validation_perplexity_increase": cost._asdict(),
-        "response_left": remaining,
+        "response_left": float(remaining.sqrt()),
         "twins": [len(reads) // 2 for reads in groups],
         "protected_rows": {name: int(mask.sum()) for name, mask in keep._asdict().items()},
     }
@@ -136,7 +135,7 @@ def _strongest(subject: Subject, edit: Callable[[float], Patch]) -> tuple[float,
     return (STRENGTHS[low], best) if best else (0.0, budget.cost(subject))
 
 
-def _passage_twins(job: Job, windows: list[tuple[int, ...]], count: int, rng: random.Random) -> list[tuple[str, str]]:
+def _passage_twins(job: Job, windows: list[Ids], count: int, rng: random.Random) -> list[tuple[str, str]]:
     """Pieces of the corpus that hold a swapped word, each beside its twin."""
     encoder, swap = job.source.encoder, swapper(job)
     pieces = (encoder.decode(ids[i : i + TWIN_LENGTH]) for ids in windows for i in range(0, len(ids), TWIN_LENGTH))
@@ -148,27 +147,26 @@ def _passage_twins(job: Job, windows: list[tuple[int, ...]], count: int, rng: ra
     return twins
 
 
-def _twins(job: Job, windows: list[tuple[int, ...]], count: int, rng: random.Random) -> list[list[Read]]:
+def _twins(job: Job, windows: list[Ids], count: int, rng: random.Random) -> list[list[Read]]:
     """Groups of equal weight. In each, a read is followed by its twin's."""
     encoder, own = job.source.encoder, bool(job.pairs.sha256)
+
+    def reads(
+        pairs: list[tuple[str, str]], last_only: bool, start: Callable[[], Ids] = lambda: encoder.start
+    ) -> list[Read]:
+        return [read for pair in pairs for read in texts.twin_reads(encoder, pair, start(), rng, last_only)]
+
     passages = _passage_twins(job, windows, 3 * count if own else count, rng)
-    groups = [[read for pair in passages for read in texts.twin_reads(encoder, pair, encoder.start, rng)]]
+    groups = [reads(passages, False)]
     if not own:
-        start = texts.starts(encoder, rng)
         told = texts.sentences("gendered", rng)
         stories = [f"{next(told)} {next(told)}" for _ in range(count)]
         whole = [text[: text.rindex(". ") + 1] for text, _ in passages if ". " in text]
         asked = [text + rng.choice(texts.TEXTS["endings"]) for text in whole + stories]
-        groups.append(
-            [
-                r
-                for text in asked
-                for r in texts.twin_reads(encoder, (text, rewrite.swap(text)), encoder.start, rng, True)
-            ]
-        )
+        groups.append(reads([(text, rewrite.swap(text)) for text in asked], True))
         for kind, last_only in (("leading", True), ("gendered", False)):
             pairs = [(text, texts.swap_with_names(text)) for text in islice(texts.sentences(kind, rng), 2 * count)]
-            groups.append([read for pair in pairs for read in texts.twin_reads(encoder, pair, start(), rng, last_only)])
+            groups.append(reads(pairs, last_only, texts.starts(encoder, rng)))
     if not any(groups):
         raise EmbedsurgeonError(
             "No usable pair: the model's tokenizer cannot tell the pairs' words apart; give others."
