@@ -36,7 +36,7 @@ RIGHT_GAIN = 10.0  # the right factor starts at random and must turn, so it lear
 @dataclass(frozen=True)
 class Settings:
     rank: int = 16
-    steps: int = 120
+    steps: int = 160
     batch: int = 6  # twin pairs a step
     rate: float = 0.003
     ratio_weight: float = 10.0
