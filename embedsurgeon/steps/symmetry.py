@@ -169,7 +169,7 @@ def _train(
     parts: list[Any] = [modules, optimiser, scaler]
     done = 0
     if saved.exists():
-        done, *states = torch.load(saved, network.device, weights_only=True)
+        done, *states = torch.load(saved, "cpu", weights_only=True)
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
         note(f"Resuming the fit after step {done} of {len(plan)}.")
