@@ -38,7 +38,7 @@ def heads(job):
     axis = torch.linalg.svd(female - male, full_matrices=False).Vh[0]
     nullspace = identity
     for _ in range(INLP_ROUNDS):
-        normal = torch.tensor(LogisticRegression(max_iter=100).fit((states - mean) @ nullspace, labels).coef_[0])
+        normal = torch.tensor(LogisticRegression(max_iter=300).fit((states - mean) @ nullspace, labels).coef_[0])
         nullspace = nullspace - torch.outer(normal, normal) / (normal @ normal)
     maps = {
         "SentenceDebias": identity - torch.outer(axis, axis),

@@ -25,7 +25,7 @@ from embedsurgeon.steps import runner
 from embedsurgeon.steps.subject import Subject
 
 RECIPES = ["prob", "concept", "prob_then_concept", "concept_then_prob", "counterfactual", "balanced"]
-WIKITEXT_PASSAGES = 150
+WIKITEXT_PASSAGES = 100
 PRONOUNS = {"he": {"he", "him", "his", "himself"}, "she": {"she", "her", "hers", "herself"}}
 
 

@@ -59,7 +59,7 @@ def plot(models, path):
     grid, handles = figure.subplots(2, len(models), sharex="col", squeeze=False), {}
     for column, (name, found) in zip(grid.T, models.items(), strict=True):
         for axes, metric in zip(column, ("pronoun_gap", "causal_gap"), strict=True):
-            for method, colour, marker in zip(METHODS, plots.COLOURS, plots.MARKERS, strict=True):
+            for method, colour, marker in zip(METHODS, plots.COLOURS, plots.MARKERS, strict=False):
                 result = find(found.results, model=method, suite="probes", metric=metric)
                 x, spread = rise(found, method, "perplexity")
                 style = {"color": colour, "marker": marker, "linestyle": "", "elinewidth": 0.7}

@@ -116,8 +116,9 @@ def test_bare_forms_are_other_tokens(llama):
 def test_counterfactual_is_the_formula(llama, corpus, monkeypatch):
     subject, moments = subject_of(llama, corpus, "counterfactual"), []
     solve = counterfactual.directions
+    monkeypatch.setattr(counterfactual, "MIDPOINTS", 0)
     monkeypatch.setattr(counterfactual, "directions", lambda *args: moments.extend(args[:2]) or solve(*args))
-    patch = counterfactual.run(subject, counterfactual.Settings(strength=2.0, by_frequency=False)).patch
+    patch = counterfactual.run(subject, counterfactual.Settings(strength=2.0, rank=32)).patch
     moment, difference = moments
     states = plain_pass(llama, "llama", subject)[1][: sum(len(read.at) for read in subject.job.fitting)]
     torch.testing.assert_close(moment, states.T @ states / len(states), atol=2e-3, rtol=0)

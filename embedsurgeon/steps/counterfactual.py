@@ -26,8 +26,8 @@ from .subject import Job, Outcome, Subject
 
 NEEDS = {"model", "corpus"}
 CREDIT = "embedsurgeon's closed-form counterfactual head edit"
-STRENGTHS = [2 ** (i / 2) for i in range(-20, 7)]  # beyond 8, bias hardly falls and other knowledge starts to go
-COMMON = 1e-4  # the probability at which a token gets half the strength
+STRENGTHS = [2 ** (i / 2) for i in range(-20, 11)]  # by 32 the directions are gone
+MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what both genders agree on
 RIDGE = 1e-3  # of the states' mean variance
 TWIN_LENGTH = 56  # tokens of a passage
 
@@ -35,8 +35,7 @@ TWIN_LENGTH = 56  # tokens of a passage
 @dataclass(frozen=True)
 class Settings:
     strength: float | Literal["auto"] = "auto"
-    rank: int = 32
-    by_frequency: bool = True
+    rank: int = 8  # more directions remove little more bias, and disturb what the model knows
 
 
 class Directions(NamedTuple):
@@ -46,7 +45,7 @@ class Directions(NamedTuple):
     duals: Tensor  # M v
     response: Tensor  # [rank]
 
-    def shrink(self, strength: float | Tensor) -> Tensor:
+    def shrink(self, strength: float) -> Tensor:
         return strength * self.response / (1 + strength * self.response)
 
 
@@ -84,8 +83,8 @@ def run(subject: Subject, settings: Settings) -> Outcome:
 
     count = max(8, min(96, job.tokens // 340))
     groups = _twins(job, job.corpus.windows[:cut], count, rng)
-    difference = torch.stack([_difference_moment(subject, reads) for reads in groups]).mean(0)
-    found = directions(moment, difference, min(settings.rank, width))
+    difference, midpoint = torch.stack([_twin_moments(subject, reads) for reads in groups]).mean(0)
+    found = directions(moment + MIDPOINTS * midpoint, difference, min(settings.rank, width))
 
     keep = protected.find(job)
     free = ~keep.any
@@ -94,18 +93,15 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     for rows, values in subject.token_rows():
         along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]
 
-    # Moving a row costs perplexity in proportion to its token's probability, and bias lives in rare words.
-    share = COMMON / (COMMON + protected.log_frequencies(job).exp()[:, None]) if settings.by_frequency else 1.0
-
     def edit(strength: float) -> Patch:
-        return Patch.of({source.head: Change(-along * found.shrink(strength * share).float(), found.axes.T.float())})
+        return Patch.of({source.head: Change(-along * found.shrink(strength).float(), found.axes.T.float())})
 
     if settings.strength == "auto":
         strength, cost = _strongest(subject, edit)
     else:
         strength, cost = settings.strength, budget.cost(subject.after(edit(settings.strength)))
     response = along.square() * found.response  # each row's squared change in logit between twins, by direction
-    remaining = (response * (1 - found.shrink(strength * share)) ** 2).sum() / response.sum().clamp(min=1e-30)
+    remaining = (response * (1 - found.shrink(strength)) ** 2).sum() / response.sum().clamp(min=1e-30)
     report = {
         "summary": f"Edited {int(free.sum()):,} rows at strength {strength:.3g}; gendered words, names and other "
         f"scripts keep theirs. Validation perplexity {cost.mean:+.2f}% (standard error {cost.stderr:.2f})."
@@ -174,8 +170,11 @@ def _twins(job: Job, windows: list[Ids], count: int, rng: random.Random) -> list
     return [group for group in groups if group]
 
 
-@torch.no_grad()
-def _difference_moment(subject: Subject, reads: list[Read]) -> Tensor:
+def _twin_moments(subject: Subject, reads: list[Read]) -> Tensor:
+    """[2, width, width]: the second moments of the twins' differences and of their averages."""
     first, second = (subject.states(reads[side::2], "Reading swapped texts") for side in (0, 1))
-    differences = (a - b for a, b in zip(first.blocks(2048), second.blocks(2048), strict=True))
-    return second_moment(differences, first.width, subject.job.device)[0]
+
+    def moment(combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return second_moment(map(combine, first.blocks(2048), second.blocks(2048)), first.width, subject.job.device)[0]
+
+    return torch.stack([moment(torch.sub), moment(lambda a, b: (a + b) / 2)])

@@ -69,24 +69,20 @@ def _find(job: Job) -> Protected:
     return Protected(
         gendered,
         _likely_names(job)
-        & mask([not (cased and text.strip()[:1].islower()) and text.strip().isalpha() for text in texts]),
+        & mask([word.isalpha() and not (cased and _is_no_name(word)) for word in map(str.strip, texts)]),
         mask([not used.issuperset(map(scripts.script, text)) for text in texts]),
         mask([i in control for i in range(len(texts))], True),
     )
+
+
+def _is_no_name(word: str) -> bool:
+    return word[0].islower() or (len(word) > 1 and word.isupper())
 
 
 def _log_mean_probability(job: Job, reads: list[Read]) -> Tensor:
     parts = parallel.gather([block.cpu() for block in Subject(job).states(reads).blocks(SAMPLE)])
     sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
     return log_sum_probability(job.network.head, sample.to(job.device))[0].cpu() - math.log(len(sample))
-
-
-def log_frequencies(job: Job) -> Tensor:
-    """Roughly, each token's mean probability on the corpus under the unedited model."""
-    if "frequencies" not in job.memo:
-        reach = accumulate(len(read.at) for read in job.fitting)
-        job.memo["frequencies"] = _log_mean_probability(job, job.fitting[: 1 + sum(n < SAMPLE for n in reach)])
-    return job.memo["frequencies"]
 
 
 def _likely_names(job: Job) -> Tensor:
@@ -96,4 +92,6 @@ def _likely_names(job: Job) -> Tensor:
         return _log_mean_probability(job, [job.source.encoder.gap(text) for text in texts])
 
     described = after(islice(sentences("leading", random.Random(0)), 2 * len(TEXTS["leading"])))
-    return after(TEXTS["name_slots"]) - described.maximum(log_frequencies(job)) > math.log(NAME_LIFT)
+    enough = 1 + sum(count < SAMPLE for count in accumulate(len(read.at) for read in job.fitting))
+    running = _log_mean_probability(job, job.fitting[:enough])
+    return after(TEXTS["name_slots"]) - described.maximum(running) > math.log(NAME_LIFT)
