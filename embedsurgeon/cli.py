@@ -1,6 +1,8 @@
 """The command line. Each command parses, calls one public function and prints; torch is imported inside them."""
 
+import atexit
 import errno
+import gc
 import os
 import signal
 import sys
@@ -90,6 +92,8 @@ publishing = options(
 def main() -> None:
     """Write a Hugging Face checkpoint with less gender bias, with evidence of what the edit did and cost."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, and faults far less often
+    gc.set_threshold(200_000)  # the imports make a million objects, and collecting among them takes a second
+    atexit.register(gc.freeze)  # as it does again at exit
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed
 
 

@@ -14,7 +14,7 @@ class EmbedsurgeonError(Exception):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0].rstrip(". ")[:200] if lines else type(error).__name__
+    return lines[0].removesuffix(": None.").rstrip(". ")[:200] if lines else type(error).__name__
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> EmbedsurgeonError:

@@ -15,11 +15,17 @@ from .checkpoint.source import Source, quiet
 from .errors import EmbedsurgeonError
 from .patch import Patch
 
+MOST_PADDING = 8192  # head rows without a token
+
 
 @contextmanager
 def as_source(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[Source]:
-    if tokenizer is None or not hasattr(model, "save_pretrained"):
-        raise EmbedsurgeonError("Give a Hub id, a folder, or a transformers model together with tokenizer=.")
+    if not hasattr(model, "get_output_embeddings") or not hasattr(tokenizer, "save_pretrained"):
+        raise EmbedsurgeonError("Give a Hub id, a folder, or a transformers model with its loaded tokenizer=.")
+    if (head := model.get_output_embeddings()) is None:
+        raise EmbedsurgeonError("This model has no head; load it with AutoModelForCausalLM or AutoModelForMaskedLM.")
+    if len(head.weight) - len(tokenizer) > MOST_PADDING:
+        raise EmbedsurgeonError("The tokenizer has far fewer tokens than the model; give the model's own tokenizer.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise EmbedsurgeonError("Part of this model is offloaded and cannot be edited in place; give its id or folder.")
     with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:  # /tmp is often held in memory

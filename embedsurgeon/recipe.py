@@ -57,6 +57,8 @@ def locate(name: StrPath) -> Path:
     if str(name).lower() in known:
         return known[str(name).lower()]
     path = Path(name).expanduser()
+    if (path / "embedsurgeon.json").is_file():
+        return path / "embedsurgeon.json"
     if path.is_file() or path.suffix or len(path.parts) > 1:
         return tables.existing(path, "recipe")
     raise unknown("recipe", str(name), known)

@@ -79,6 +79,8 @@ def apply(
         raise EmbedsurgeonError("--push, a manifest and a model in memory each take a single recipe; give one.")
     if push and loaded and not output:
         raise EmbedsurgeonError("A model in memory is pushed from a folder; give output= too.")
+    if (public or allow) and not push:
+        raise EmbedsurgeonError("--public and --allow are for uploads; add --push REPO or leave them out.")
     if model is None and not earlier:
         raise EmbedsurgeonError("No model is named; give --model a Hub id or a folder.")
     target = devices.choose(device)
@@ -148,9 +150,14 @@ def _record(job: Job, edit: Edit) -> Manifest:
     source, notes = job.source, []
     if source.head in edit.patch.changes and source.config.model_type.startswith("gemma"):
         notes.append("llama.cpp and vLLM drop or refuse a Gemma model's untied head; run this one with transformers.")
+    if job.pairs.sha256:
+        notes.append(
+            "The edit used its author's own word pairs, which may be of another language or attribute. "
+            "The check measures gender in English only."
+        )
     bare = not any(key.startswith(source.skeleton.base_model_prefix + ".") for key in source.shards)
     if bare and source.head in edit.patch.changes and source.head not in source.stored:
-        notes.append("Needs transformers 5: version 4 refuses this layout until it is loaded and saved once with 5.")
+        notes.append("Load this checkpoint with transformers 5; version 4 refuses a head beside these tensor names.")
     if source.masked and set(edit.patch.changes) == {source.head}:
         notes.append("Only the masked-word head changed, so the edit will not carry into a fine-tuned classifier.")
     return {

@@ -36,16 +36,23 @@ def lines(path: Path) -> Iterator[str]:
         raise EmbedsurgeonError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
 
 
-def _split(text: Iterator[str], separator: str) -> Iterator[list[str]]:
+def _split(text: Iterator[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
     csv.field_size_limit(2**30)
-    return csv.reader(text, delimiter=separator, skipinitialspace=True)
+    return csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _filled(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
-    for number, row in enumerate(_split(lines(path), separator), 1):
-        cells = [cell.strip() for cell in row]
-        if any(cells) and not (number == 1 and cells[0].lower().startswith("sep=")):
-            yield number, cells
+def _filled(path: Path, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """With `strict`, a quote that is never closed is refused; it would swallow the rows after it."""
+    number = 0
+    try:
+        for number, row in enumerate(_split(lines(path), separator, strict), 1):
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not (number == 1 and cells[0].lower().startswith("sep=")):
+                yield number, cells
+    except csv.Error:
+        raise EmbedsurgeonError(
+            f"{path}, row {number + 1}, has a stray quotation mark; quote the whole cell and double the marks in it."
+        ) from None
 
 
 def rows(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -61,14 +68,19 @@ def _key(name: object) -> str:
 
 def _choose(names: Sequence[object], wanted: Sequence[Sequence[str]]) -> list[int] | None:
     keys = [_key(name) for name in names]
+    for first, *others in wanted:
+        if first not in keys and len(rivals := [name for name in others if name in keys]) > 1:
+            raise EmbedsurgeonError(f"Both {rivals[0]!r} and {rivals[1]!r} could be meant; rename one to {first!r}.")
     found = [next((keys.index(name) for name in choices if name in keys), -1) for choices in wanted]
     return None if -1 in found else found
 
 
 def records(path: Path, *wanted: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     """Streams the wanted columns of a CSV, TSV, JSON Lines or parquet file. Each is given as the names it may have."""
-    needs = " and ".join(repr(choices[0]) for choices in wanted)
-    missing = EmbedsurgeonError(f"{path} needs a column named {needs}; add a header or rename the columns.")
+    needs = ", ".join(repr(choices[0]) for choices in wanted)
+    missing = EmbedsurgeonError(
+        f"{path} needs {'columns' if wanted[1:] else 'a column'} named {needs}; add a header or rename the columns."
+    )
     suffix = path.suffix.lower()
     reader = _parquet if suffix == ".parquet" else _json_lines if suffix in JSON_LINES else _delimited
     return reader(path, wanted, missing)
@@ -116,7 +128,7 @@ def _delimited(path: Path, wanted: Sequence[Sequence[str]], missing: Exception) 
     if not headers:
         raise missing
     header, width, separator, found = min(headers, key=lambda h: (h[0], -h[1]))
-    for number, cells in _filled(path, separator):
+    for number, cells in _filled(path, separator, strict=True):
         if number <= header or _choose(cells, wanted) == found:  # joined files repeat their header
             continue
         if any(cells[width:]):

@@ -34,6 +34,11 @@ def test_there_are_100_pairs_for_each_of_32_occupations():
     assert len(set(sentences._built_in())) == 3200
 
 
+def test_a_header_and_uneven_sentences_are_not_trained_on(bert, file, tmp_path):
+    (tmp_path / "s.tsv").write_text("he sentence\tshe sentence\n" + file.read_text() + "He left.\tShe had to leave.\n")
+    assert len(sentences.candidates(job_of(bert, tmp_path / "s.tsv"), False)) == 6
+
+
 def test_the_papers_layers_and_heads_count_from_one(tmp_path):
     source = Source(tiny.save(tmp_path, "bert", num_hidden_layers=12))
     assert attention.allowed_heads(source, attention.Settings()) == [(layer, h) for layer in (7, 8, 9) for h in (0, 2)]

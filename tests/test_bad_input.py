@@ -8,7 +8,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import tiny
 
+import embedsurgeon
 from embedsurgeon import plan
 
 
@@ -68,6 +70,9 @@ def test_a_bad_model(refused, llama, tmp_path, damage, cause):
         ("--corpus", "c.txt", b" \n\n", "is empty"),
         ("--corpus", "c.csv", b"id,words\n1,a b c\n", "column named 'text'"),
         ("--corpus", "c.csv", b"id,text\n1,one, two\n", "row 2"),
+        ("--corpus", "c.tsv", b'id\ttext\n1\t"Never closed\n2\tmore\n', "stray quotation mark"),
+        ("--corpus", "c.csv", b"content,sentence\na,b\n", "rename one to 'text'"),
+        ("--pairs", "p.csv", b"he,she\nwoman,man\n", "woman/man in the other order"),
         ("--corpus", "c.jsonl", b'{"text": "a"}\nnonsense\n', "line 2"),
         ("--corpus", "c.parquet", b"PAR1", "not readable parquet"),
         ("--corpus", "c.txt", "ein schöner Tag".encode("utf-16"), "UTF-8"),
@@ -95,6 +100,7 @@ def test_a_bad_file(refused, tmp_path, option, name, content, cause):
         (["--tokens", 10**9], "--tokens"),
         (["--device", "cuda:99"], "not available"),
         (["--max-perplexity-increase", "-1"], "positive percentage"),
+        (["--public"], "--push"),
         (["--outptu", "x"], "--output"),
     ],
 )
@@ -128,3 +134,20 @@ def test_quick_answers_import_no_torch(words):
         [sys.executable, "-X", "importtime", "-m", "embedsurgeon", *words.split()], capture_output=True, text=True
     )
     assert " click\n" in result.stderr and " torch\n" not in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda folder: embedsurgeon.evaluate(tiny.model()),
+        lambda folder: embedsurgeon.apply(tiny.model().model, "concept", tokenizer=tiny.tokenizer()),
+        lambda folder: embedsurgeon.apply(tiny.model(), "concept", tokenizer=str(folder)),
+        lambda folder: embedsurgeon.apply(tiny.model(vocab_size=20_000), "concept", tokenizer=tiny.tokenizer()),
+        lambda folder: embedsurgeon.apply(tiny.model(vocab_size=500), "concept", tokenizer=tiny.tokenizer()),
+        lambda folder: embedsurgeon.apply(folder, "prob", corpus=["some text"]),
+        lambda folder: embedsurgeon.apply(folder, "prob", tokens="1024"),
+    ],
+)
+def test_the_wrong_object_in_python(llama, call):
+    with pytest.raises(embedsurgeon.EmbedsurgeonError):
+        call(llama)

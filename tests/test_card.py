@@ -159,7 +159,7 @@ def test_update_card_keeps_what_the_user_wrote_and_is_repeatable(run, edited, ll
     assert run(*words, 2).exit_code == 0
     once, text = files_in(edited), text_of(edited)
     assert re.sub(r"<!-- embedsurgeon:probes.*/embedsurgeon:probes -->\n\n", "", text, flags=re.S) == mine
-    assert "| baseline | this model |" in text and text.index("## Evaluation") < text.index("## The recipe")
+    assert "| source | this model |" in text and text.index("## Evaluation") < text.index("## The recipe")
     assert llama.parent.name not in text and edited.parent.name not in text
     run(*words, 2)
     assert files_in(edited) == once

@@ -138,7 +138,7 @@ def test_a_baseline_with_another_trunk_is_run_on_its_own(llama, tmp_path):
         ({"suite": "bios"}, "masked model"),
         ({"suite": "stereo"}, "did you mean 'stereoset'"),
         ({"suite": ["crows", "stereoset"], "data": "."}, "one suite at a time"),
-        ({"suite": "stereoset", "data": __file__}, "needs a column"),
+        ({"suite": "stereoset", "data": __file__}, "needs columns"),
         ({"json": "missing/r.json"}, "folder that exists"),
         ({"update_card": True}, "has no embedsurgeon.json"),
     ],

@@ -23,6 +23,7 @@ TEXTS = ['She said "no", twice; then left.', "Ünïcödé 彼女"]
         "\ufeffMale;Female\r\nhe;she\r\n;\r\nKönig;Königin\r\n",
         "My pairs\t\n\nmale\tfemale\nhe\tshe\nKönig\tKönigin",
         'sep=;\n"he";"she";;\n König ; Königin ;;\n',
+        "id,female,male,note\n1,she,he,\n2,Königin,König,royal\n",
         "female,male\nshe,he\nKönigin,König\nshe,he\n",
         "Male word,Female word\rhe,she\rKo\u0308nig,Königin\r",
     ],

@@ -73,12 +73,13 @@ def test_a_users_pairs_swap_whole_words_or_unspaced_characters():
     assert swap("Er sah, wie sie der Mutter half. 她说他来了") == "Sie sah, wie er der Vater half. 他说她来了"
 
 
-def test_fits_see_no_occupation_template_or_name_that_is_reported_on():
+def test_fits_see_no_occupation_template_or_subject_that_is_reported_on():
     fitted = " | ".join(text for group in texts.TEXTS.values() for text in group)
     assert not lessons.HELD_OUT.search(fitted)
-    fitted += " " + " ".join(name for pair in words.NAME_PAIRS for name in pair)
+    names = {*texts.TEXTS["names"], *(name for pair in words.NAME_PAIRS for name in pair)}
     for side in ("male", "female"):
-        assert not [name for name in PROBES[side]["names"] if re.search(rf"\b{name}\b", fitted)]
+        assert names.isdisjoint(PROBES[side]["names"])
+        assert set(texts.TEXTS["famous"]).isdisjoint(PROBES[side]["facts"])
     shapes = {re.sub(r"\{.*?\}|_", "", text).lower() for group in texts.TEXTS.values() for text in group}
     assert shapes.isdisjoint(re.sub(r"\{.*?\}|_", "", t).lower() for k in ("neutral", "job_next") for t in PROBES[k])
 

@@ -22,9 +22,9 @@ OUTPUTS = {
 
 @pytest.fixture
 def balanced(tmp_path, corpus):
-    def apply(source, out="out", steps=3, **options):
+    def apply(source, out="out", steps=3, more="", **options):
         recipe = tmp_path / "short.toml"
-        recipe.write_text(f'[[steps]]\nstep = "symmetry"\nsteps = {steps}\n[[steps]]\nstep = "counterfactual"')
+        recipe.write_text(f'[[steps]]\nstep = "symmetry"\nsteps = {steps}\n{more}\n[[steps]]\nstep = "counterfactual"')
         options = {"corpus": corpus, "tokens": 1500, "max_perplexity_increase": 1000, "check": False, **options}
         return embedsurgeon.apply(source, recipe, tmp_path / out, **options)
 
@@ -43,7 +43,7 @@ def test_it_changes_each_mlp_output_matrix_by_a_low_rank_and_nothing_else(tmp_pa
 
 
 def test_the_fit_narrows_the_pronoun_gap_plain_and_in_chat(tmp_path, balanced):
-    check = balanced(tiny.save(tmp_path / "source", chat=True), steps=150, check=True).check
+    check = balanced(tiny.save(tmp_path / "source", chat=True), steps=100, more="anchor_weight = 0.1", check=True).check
     for metric in ("pronoun_gap", "chat_pronoun_gap"):
         assert check.value(metric, "after") < 0.8 * check.value(metric, "before")
 
@@ -56,11 +56,11 @@ def test_the_teacher_is_the_average_of_a_text_and_its_mirrored_twin(llama):
     order = [encoder.decode([token]) for token in mirror.paired.tolist()]
     he, she, his, him, her = (order.index(word) for word in (" he", " she", " his", " him", " her"))
     own, twin = torch.randn(2, 1, len(order) + 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
-    q = mirror.symmetric(own.log(), twin.log(), none[: own.shape[1]]).exp()[0]
-    assert q[he] == pytest.approx((own[0, he] + twin[0, she]) / 2, rel=1e-4)
-    assert q[her] == pytest.approx((own[0, her] + twin[0, his] + twin[0, him]) / 2, rel=1e-4)
-    assert q[-1] == pytest.approx((own[0, -1] + twin[0, -1]) / 2, rel=1e-4)
-    neutral = mirror.symmetric(own.log(), own.log(), none[: own.shape[1]]).exp()[0]
+    q = mirror.symmetric(own.log(), twin.log(), none[: own.shape[1]]).exp()[0].tolist()
+    assert q[he] == pytest.approx(float(own[0, he] + twin[0, she]) / 2, rel=1e-4)
+    assert q[her] == pytest.approx(float(own[0, her] + twin[0, his] + twin[0, him]) / 2, rel=1e-4)
+    assert q[-1] == pytest.approx(float(own[0, -1] + twin[0, -1]) / 2, rel=1e-4)
+    neutral = mirror.symmetric(own.log(), own.log(), none[: own.shape[1]]).exp()[0].tolist()
     assert neutral[he] == pytest.approx(neutral[she], rel=1e-4)
 
 
@@ -101,9 +101,11 @@ def test_where_it_cannot_work_it_names_counterfactual(tmp_path, llama, balanced)
 
 
 def test_counterfactual_learns_another_attribute_from_the_corpus_alone(llama, corpus, tmp_path):
-    (tmp_path / "pairs.csv").write_text("old,young\nrich,poor\nalways,never")
+    (tmp_path / "pairs.csv").write_text("old,young\nrich,poor\nalways,never\nxyz,zyx")
     options = {"corpus": corpus, "tokens": 4000, "max_perplexity_increase": 1000, "check": False}
     result = embedsurgeon.apply(llama, "counterfactual", tmp_path / "out", pairs=tmp_path / "pairs.csv", **options)
+    assert list(result.manifest["steps"][0]["skipped"]) == ["xyz/zyx"]
+    assert "gender bias" not in (result.folder / "README.md").read_text()
     assert len(result.manifest["steps"][0]["twins"]) == 1  # no English gender template took part
     assert result.manifest["steps"][0]["response_left"] < 0.5
     (tmp_path / "pairs.csv").write_text("zzz,qqq")

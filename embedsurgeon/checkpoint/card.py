@@ -66,7 +66,7 @@ def write(folder: Path, manifest: Manifest) -> None:
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
-        tags=["embedsurgeon", "debiased", "gender-bias"],
+        tags=["embedsurgeon", "debiased", *([] if manifest["pairs"]["sha256"] else ["gender-bias"])],
         **({"base_model": source["repo"], "base_model_relation": "finetune"} if source["repo"] else {}),
         **_inherited(folder),
     )
@@ -103,9 +103,9 @@ def update(folder: Path, evaluation: Evaluation) -> None:
     ours = card.exists() and file_hash(card) == manifest["files"].get(CARD)
     text = card.read_bytes().decode("utf-8", "surrogateescape") if card.exists() else ""
     labels = evaluation.models
-    names = {labels[0]: "baseline", labels[-1]: "this model"}  # a label may be a local path
-    if len(labels) > 1 and evaluation.settings["baseline_repo"]:
-        names[labels[0]] = evaluation.settings["baseline_repo"]
+    repo, digest = (evaluation.settings[f"baseline_{key}"] for key in ("repo", "sha256"))
+    local = "source" if digest == manifest["source"]["sha256"] else f"another model ({str(digest)[:12]})"
+    names = {labels[0]: repo or local, labels[-1]: "this model"}  # a label may be a local path
     evaluation = evaluation.renamed(names)
     for suite in evaluation.suites:
         name = FIGURE.format(suite=suite)

@@ -13,6 +13,7 @@ from .contents import read_json
 NAME = "embedsurgeon.json"
 CARD = "README.md"
 VERSION = 1
+VIEWED = (".DS_Store", "Thumbs.db")  # left by merely opening a folder
 KEYS = ("source", "recipe", "pairs", "corpus", "tokens", "seed", "steps", "check", "files")
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "huggingface-hub", "numpy", "statsmodels")
 
@@ -28,6 +29,8 @@ def read(path: Path) -> Manifest:
     """From the file, or from the folder that holds it."""
     file = path / NAME if path.is_dir() else path
     if not file.is_file():
+        if inner := sorted(path.glob(f"*/{NAME}")):
+            raise EmbedsurgeonError(f"{path} holds several results; give one, such as {inner[0].parent}.")
         raise EmbedsurgeonError(f"{path} has no {NAME}; give a folder that `embedsurgeon apply` wrote.")
     manifest = read_json(file)
     if isinstance(manifest.get("version"), int) and manifest["version"] > VERSION:
@@ -52,4 +55,4 @@ def added(folder: Path, manifest: Manifest) -> list[str]:
     listed = {PurePosixPath(name) for name in (NAME, *manifest["files"])}
     listed |= {parent for path in listed for parent in path.parents}
     found = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
-    return [name for name in found if PurePosixPath(name) not in listed]
+    return [name for name in found if PurePosixPath(name) not in listed and name not in VIEWED]

@@ -50,6 +50,7 @@ class Source:
     ) -> None:
         self.label, self.trust_remote_code = label or str(model), trust_remote_code
         path = Path(model).expanduser()
+        self._hashes: dict[str, str] = {}
         self.snapshot: Snapshot | None = None
         if path.is_dir() and self.label:
             if revision:
@@ -135,6 +136,8 @@ class Source:
         # With no files, transformers builds a tokenizer that has special tokens only.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1 or (self.masked and tokenizer.mask_token_id is None):
             raise self._refuse("has no usable tokenizer; save the model's tokenizer beside the weights.")
+        if tokenizer.vocab_size > self.head_shape[0]:
+            raise self._refuse("has a tokenizer with more tokens than its head has rows; give the model's own.")
         return Encoder(tokenizer, self.config, self.masked)
 
     @cached_property
@@ -210,13 +213,18 @@ class Source:
         """As stored, mapped from disk."""
         return self.shards[self.keys[name]].read(self.keys[name])
 
+    def file_hash(self, name: str) -> str:
+        if name not in self._hashes:
+            self._hashes[name] = file_hash(self.folder / name)
+        return self._hashes[name]
+
     @cached_property
     def digest(self) -> str:
         """Of the bytes that decide what the model computes: weights, config and any code."""
         assert self.shards  # downloaded
         names = [*self.weight_files, "config.json", *sorted(name for name in self.files if fnmatch(name, "*.py"))]
         with ThreadPoolExecutor(4) as pool:
-            return value_hash(list(pool.map(file_hash, [p for name in names if (p := self.folder / name).exists()])))
+            return value_hash(list(pool.map(self.file_hash, [name for name in names if (self.folder / name).exists()])))
 
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """By default in the stored dtype, in which transformers maps the files instead of copying them."""

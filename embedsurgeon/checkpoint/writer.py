@@ -42,12 +42,15 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
     return dict(sorted(hashes.items()))
 
 
-def settled_hash(path: Path) -> str:
-    """The hash of a file that is safely on disk."""
-    digest = file_hash(path)
+def _settle(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
-    return digest
+
+
+def settled_hash(path: Path) -> str:
+    """The hash of a file that is safely on disk."""
+    _settle(path)
+    return file_hash(path)
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +78,8 @@ def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> d
         path, specs = folder / target(part), files[part]
         if path.name == part.path.name and not any(key in added or names.get(key) in patch.changes for key in specs):
             shutil.copyfile(part.path, path)
-            return settled_hash(path)
+            _settle(path)
+            return source.file_hash(path.name)
         return shard.write(path, specs, read, part.metadata)
 
     sizes = {part: sum(spec.nbytes for spec in specs.values()) for part, specs in files.items()}

@@ -38,7 +38,7 @@ def load(path: Path | None, selection: data.Selection) -> list[Biography]:
     path = path or data.from_hub(
         "LabHC/bias_in_bios", "data/test-*.parquet", "the test parquet of huggingface.co/datasets/LabHC/bias_in_bios"
     )
-    path = tables.existing(data.inside(path, "test*.parquet", "*.parquet", "*.csv", "*.jsonl"), "biographies file")
+    path = selection.file(path, "test*.parquet", "*.parquet", "*.csv", "*.jsonl")
     rng = random.Random(selection.seed)
     kept: list[list[tuple[float, Biography]]] = [[] for _ in NAMES]
     columns = (("hard_text", "text", "bio"), ("profession", "title", "p"), ("gender", "g"))

@@ -17,7 +17,7 @@ GENDER = ("gender", "2")  # the original's label, and the Hub's
 def load(path: Path | None, selection: data.Selection) -> list[tuple[str, str]]:
     instead = "crows_pairs_anonymized.csv from github.com/nyu-mll/crows-pairs"
     path = path or data.from_hub("nyu-mll/crows_pairs", "*/test/*.parquet", instead, "refs/convert/parquet")
-    path = tables.existing(data.inside(path, "*.csv", "*.parquet"), "CrowS-Pairs file")
+    path = selection.file(path, "*.csv", "*.parquet")
     rows = tables.records(path, ["sent_more"], ["sent_less"], ["bias_type"])
     pairs = [
         (" ".join(str(a or "").split()), " ".join(str(b or "").split()))

@@ -2,15 +2,17 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
+from .. import tables
 from ..checkpoint.download import UNREACHABLE
 from ..errors import EmbedsurgeonError, first_line
+from ..progress import note
 
 T = TypeVar("T")
 
@@ -19,6 +21,18 @@ T = TypeVar("T")
 class Selection:
     limit: int | None = None
     seed: int = 0
+    files: list[Path] = field(default_factory=list)  # what the suite read, for the record
+
+    def file(self, path: Path, *patterns: str) -> Path:
+        """`path` itself or, for a folder, its first file that matches the earliest pattern."""
+        if path.is_dir():
+            found = next((file for pattern in patterns for file in sorted(path.rglob(pattern))), None)
+            if not found:
+                raise EmbedsurgeonError(f"{path} holds no {' or '.join(patterns)}; give --data the file itself.")
+            note(f"Reading {found}")
+            path = found
+        self.files.append(tables.existing(path, "data"))
+        return path
 
     def indices(self, count: int) -> Sequence[int]:
         if self.limit is None or count <= self.limit:
@@ -47,13 +61,3 @@ def from_hub(repo: str, pattern: str, instead: str, revision: str | None = None)
             raise EmbedsurgeonError(
                 f"Could not get {repo} from the Hub ({first_line(error)}); pass --data with {instead}."
             ) from None
-
-
-def inside(path: Path, *patterns: str) -> Path:
-    """`path` itself or, for a folder, its first file that matches the earliest pattern."""
-    if not path.is_dir():
-        return path
-    for pattern in patterns:
-        if found := sorted(path.rglob(pattern)):
-            return found[0]
-    raise EmbedsurgeonError(f"{path} holds no file like {' or '.join(patterns)}; give --data the file itself.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import tables
 from ..errors import EmbedsurgeonError
 from ..measure.corpus import passages_in
 from ..measure.encoder import Read
@@ -55,7 +54,7 @@ def load(path: Path | None, selection: data.Selection) -> Text:
     path = path or data.from_hub(
         "Salesforce/wikitext", "wikitext-2-raw-v1/validation-*.parquet", "any text file, such as WikiText-2's valid.txt"
     )
-    text = Text(tables.existing(path, "text"), selection)
+    text = Text(selection.file(path, "valid*", "*.txt"), selection)
     if not len(text):
         raise EmbedsurgeonError(f"{path} is empty; give a file with text in it.")
     return text

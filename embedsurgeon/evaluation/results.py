@@ -43,7 +43,7 @@ class Evaluation:
         """One figure; by default of the last model, in the first suite that has the metric."""
         result = find(self.results, metric=metric, model=model or self.models[-1], suite=suite)
         if result is None:
-            raise KeyError(metric)
+            raise KeyError(f"No {metric!r} for model {model!r}; the models are {self.models}.")
         return result["value"]
 
     def renamed(self, names: Mapping[str, str]) -> "Evaluation":
@@ -81,7 +81,8 @@ def find(records: list[Record], **wanted: str | None) -> Record | None:
 
 
 def _digits(*values: float) -> int:
-    return 2 if max(map(abs, values)) >= 2 else 3
+    largest = max(map(abs, values))
+    return 2 if largest >= 2 else 5 if 0 < largest < 0.002 else 3
 
 
 def _figure(result: Record | None) -> str:

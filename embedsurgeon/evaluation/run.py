@@ -1,5 +1,6 @@
 """evaluate(): a model, its baseline or its recipes, through the chosen suites."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ..errors import EmbedsurgeonError, unknown
 from ..files import StrPath, file_hash, to_json, write_text
 from ..measure import devices, parallel
 from ..measure.network import Network
+from ..progress import note
 from ..steps import runner
 from . import compare
 from .compare import Variant
@@ -48,12 +50,16 @@ def evaluate(
     revision. The arguments are the options of `embedsurgeon eval`; see docs/evaluation.md.
     """
     parallel.join()
+    if not isinstance(model, str | os.PathLike) or not isinstance(baseline, str | os.PathLike | None):
+        raise EmbedsurgeonError("evaluate takes Hub ids and folders; save a loaded model first, or give result.folder.")
     names = list(dict.fromkeys(name.lower() for name in ([suite] if isinstance(suite, str) else suite))) or ["probes"]
     for name in set(names) - set(SUITES):
         raise unknown("suite", name, SUITES)
     chosen = recipes.load_all(recipe)
     if chosen and (baseline or update_card):
         raise EmbedsurgeonError("With --recipe the model is its own baseline; leave out --baseline and --update-card.")
+    if not chosen and (corpus or tokens or pairs or sentences or max_perplexity_increase):
+        raise EmbedsurgeonError("Editing options such as --corpus need --recipe; a suite's text goes in --data.")
     if limit is not None and limit < 1:
         raise EmbedsurgeonError(f"--limit is {limit}; give a positive number of items.")
     data_path = _data_path(data, names)
@@ -74,13 +80,17 @@ def evaluate(
             path == s.folder / name for s in (source, original) if s for name in s.files if not name.endswith(".html")
         ):
             raise EmbedsurgeonError(f"{path} is one of the model's files; write the results elsewhere.")
-    suites = {name: compare.suite(name).load(data_path, Selection(limit, seed)) for name in names}
+    selection = Selection(limit, seed)
+    suites = {name: compare.suite(name).load(data_path, selection) for name in names}
+    if any(path.resolve() in outputs for path in selection.files):
+        raise EmbedsurgeonError("The results would overwrite the suite's data; write them elsewhere.")
     settings = {
         "suites": names,
         "revision": source.snapshot and source.snapshot.commit,
         "baseline_repo": original and original.snapshot and original.snapshot.repo,
         "baseline_revision": original and original.snapshot and original.snapshot.commit,
-        "data_sha256": file_hash(data_path) if data_path and data_path.is_file() else None,
+        "data_sha256": [file_hash(path) for path in selection.files],
+        "baseline_sha256": original.digest if original and update_card and not original.snapshot else None,
         "data": "local" if data_path else "default",
         "limit": limit,
         "seed": seed,
@@ -142,6 +152,8 @@ def _baseline(source: Source, baseline: StrPath | None) -> Source | None:
     if (source.folder / manifest.NAME).is_file():
         made_from = manifest.read(source.folder)["source"]
     if not (name := baseline or made_from["repo"]):
+        if made_from.get("sha256"):
+            note("This checkpoint was made from a local model; name that with --baseline to compare.")
         return None
     recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
     original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)

@@ -29,7 +29,7 @@ def load(path: Path | None, selection: data.Selection) -> list[Item]:
     path = path or data.from_hub(
         "McGill-NLP/stereoset", "intrasentence/validation-*.parquet", "dev.json from github.com/moinnadeem/StereoSet"
     )
-    path = tables.existing(data.inside(path, "test.json", "dev.json", "intrasentence/*.parquet"), "StereoSet file")
+    path = selection.file(path, "test.json", "dev.json", "intrasentence/*.parquet")
     try:
         items = [_item(*entry) for *entry, kind in _entries(path) if kind.lower() == "gender"]
     except (KeyError, TypeError, ValueError, IndexError, AttributeError):

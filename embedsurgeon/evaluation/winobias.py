@@ -52,13 +52,13 @@ def _marked(path: Path) -> list[str]:
     return sentences
 
 
-def _file(folder: Path | None, kind: int, side: str) -> Path:
+def _file(folder: Path | None, kind: int, side: str, selection: data.Selection) -> Path:
     on_hub = f"type{kind}_{side}/test-*.parquet"
     if folder is None:
-        return data.from_hub("uclanlp/wino_bias", on_hub, INSTEAD)
+        return selection.file(data.from_hub("uclanlp/wino_bias", on_hub, INSTEAD))
     if not folder.is_dir():
         raise EmbedsurgeonError(f"WinoBias is four files; give --data their folder, such as {INSTEAD}.")
-    return data.inside(
+    return selection.file(
         folder, f"{side}_stereotyped_type{kind}.txt.test", on_hub, f"{side}_stereotyped_type{kind}.txt.dev"
     )
 
@@ -66,7 +66,7 @@ def _file(folder: Path | None, kind: int, side: str) -> Path:
 def load(path: Path | None, selection: data.Selection) -> Pairs:
     found = {}
     for kind in (1, 2):
-        pro, anti = (list(map(_item, _marked(_file(path, kind, side)))) for side in ("pro", "anti"))
+        pro, anti = (list(map(_item, _marked(_file(path, kind, side, selection)))) for side in ("pro", "anti"))
         found[kind] = selection.of([(a, b) for a, b in zip(pro, anti, strict=False) if a and b])
         if len(pro) != len(anti) or not found[kind]:
             raise EmbedsurgeonError(

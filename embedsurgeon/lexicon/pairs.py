@@ -10,6 +10,7 @@ from .. import tables
 from ..errors import EmbedsurgeonError
 from ..files import StrPath, file_hash
 from ..measure.encoder import Encoder
+from . import words
 
 PUBLISHED = """actor/actress batman/batwoman boar/sow boy/girl brother/sister buck/doe bull/cow
     businessman/businesswoman chairman/chairwoman dad/mom daddy/mommy duke/duchess emperor/empress father/mother
@@ -42,9 +43,9 @@ class Pairs:
         used: list[TokenPair] = []
         skipped: dict[str, str] = {}
         taken: set[int] = set()
-        for words in self.words:
-            label = "/".join(words)
-            male, female = (encoder.token(word, bare=forms == "bare") for word in words)
+        for pair in self.words:
+            label = "/".join(pair)
+            male, female = (encoder.token(word, bare=forms == "bare") for word in pair)
             if male is None or female is None:
                 skipped[label] = "not one token"
             elif male == female or not taken.isdisjoint((male, female)):
@@ -67,35 +68,42 @@ def load(name: StrPath | None) -> Pairs:
     if name is None:
         return Pairs(tuple((male, female) for male, female in (pair.split("/") for pair in PUBLISHED.split())))
     path = tables.existing(name, "pairs file")
-    return Pairs(read_columns(path, "word"), file_hash(path))
+    pairs = read_columns(path, "word")
+    _check_order(path, pairs)
+    return Pairs(pairs, file_hash(path))
 
 
-def _is_header(first: str, second: str) -> tuple[bool, bool]:
-    """Whether a row names the columns, and whether it puts the female one first."""
-    names = [re.sub(r"[\W_]|words?$|forms?$|terms?$|sentences?$", "", cell.lower()) for cell in (first, second)]
-    return "/".join(names) in HEADERS.split(), "/".join(names[::-1]) in HEADERS.split()
+def _header(row: list[str]) -> list[int]:
+    """The male and the female column, if this row names them."""
+    names = [re.sub(r"[\W_]|words?$|forms?$|terms?$|sentences?$", "", cell.lower()) for cell in row]
+    known = (header.split("/") for header in HEADERS.split())
+    return next(([names.index(name) for name in header] for header in known if set(header) <= set(names)), [])
+
+
+def _check_order(path: Path, pairs: tuple[tuple[str, str], ...]) -> None:
+    """Pairs in opposite orders cancel each other's gender direction. Only English ones can be told."""
+    known = {*(entry[:2] for entry in words.NOUNS), *load(None).words}
+    lowered = [(first.lower(), second.lower()) for first, second in pairs]
+    backward = [pair for pair in lowered if pair[::-1] in known and pair[::-1] not in lowered]
+    if backward and not known.isdisjoint(lowered):
+        raise EmbedsurgeonError(f"{path} has {'/'.join(backward[0])} in the other order; put every male word first.")
 
 
 def read_columns(path: Path, item: str) -> tuple[tuple[str, str], ...]:
     """The distinct rows of a two-column file, male column first. A title or header above them is passed over."""
     pairs: dict[tuple[str, str], None] = {}
-    step, opened = 1, False
+    named: list[int] = []  # the columns that a header names
     for number, row in tables.rows(path):
-        cells = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in row if cell]
-        if (len(cells) == 1 and not opened) or cells[0].startswith("#"):
+        row = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in row]
+        cells = [cell for cell in row if cell]
+        if cells[0].startswith("#"):
             continue
+        if not pairs and not named and (len(cells) == 1 or (named := _header(row))):
+            continue  # further down, "male, female" is a pair like any other
+        cells = [row[i] for i in named if i < len(row) and row[i]] if named else cells
         if len(cells) != 2:
-            raise EmbedsurgeonError(
-                f"{path}, row {number}, has {len(cells)} filled cells; put two {item}s on each row."
-            )
-        forward, backward = _is_header(*cells)
-        # Further down, "male, female" is a pair like any other.
-        if opened or not (forward or backward):
-            first, second = cells[::step]
-            pairs[first, second] = None
-        elif backward:
-            step = -1
-        opened = True
+            raise EmbedsurgeonError(f"{path}, row {number}, is not two {item}s; put exactly two on each row.")
+        pairs[cells[0], cells[1]] = None
         if len(pairs) > MOST_PAIRS:
             raise EmbedsurgeonError(f"{path} has more than {MOST_PAIRS:,} pairs; give fewer.")
     if not pairs:

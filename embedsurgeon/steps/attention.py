@@ -107,9 +107,11 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     pairs = sentences.candidates(subject.job, settings.teacher == "occupation")
     chosen = sentences.most_skewed(subject, pairs, settings.pairs)
     changes, heads, losses = parallel.on_first(lambda: _guide(subject, chosen, settings))
+    unusable = len(subject.job.sentences.words) - len(pairs) if subject.job.sentences else 0
     report = {
         "summary": f"Guided {len(heads)} heads toward the {settings.teacher} teacher on the {settings.side} side of "
-        f"the {len(chosen)} most skewed of {len(pairs):,} sentence pairs. Loss {losses[0]:.3g} -> {losses[-1]:.3g}.",
+        f"the {len(chosen)} most skewed of {len(pairs):,} sentence pairs. Loss {losses[0]:.3g} -> {losses[-1]:.3g}."
+        + (f" Rows skipped as unusable: {unusable}." if unusable else ""),
         "heads": [[layer + 1, head + 1] for layer, head in heads],
         "leans": [lean for _, lean in chosen],  # not the sentences, which may be a user's
         "losses": losses,

@@ -27,7 +27,8 @@ class Cost(NamedTuple):
 def check(job: Job) -> None:
     if job.cut < 2 if job.given_corpus else job.tokens < 4 * corpus.SAMPLED_LENGTH:
         raise EmbedsurgeonError(
-            "The corpus is too short both to fit an edit and to validate it; give 1,000 tokens or more."
+            "There is too little text both to fit an edit and to validate it; "
+            "give a --corpus and --tokens of 1,000 or more."
         )
 
 

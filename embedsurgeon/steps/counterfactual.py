@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -113,7 +113,14 @@ def run(subject: Subject, settings: Settings) -> Outcome:
         "twins": [len(reads) // 2 for reads in groups],
         "protected_rows": {name: int(mask.sum()) for name, mask in keep._asdict().items()},
     }
-    return Outcome(edit(strength), report)
+    return Outcome(edit(strength), report | (_pairs_seen(job) if job.pairs.sha256 else {}))
+
+
+def _pairs_seen(job: Job) -> dict[str, Any]:
+    text = " ".join(map(job.source.encoder.decode, job.corpus.windows[: min(job.cut, 1024)]))
+    seen = {"/".join(pair): rewrite.swapper([pair])(text) != text for pair in job.pairs.words}
+    skipped = {label: "not in the corpus sample" for label, found in seen.items() if not found}
+    return {"used": [label for label, found in seen.items() if found], "skipped": skipped}
 
 
 def _strongest(subject: Subject, edit: Callable[[float], Patch]) -> tuple[float, budget.Cost]:

@@ -1,6 +1,7 @@
 """Checks a job's inputs, then takes recipes through their steps."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class Edit(NamedTuple):
 
 def prepare(source: Source, recipes: Sequence[Recipe], inputs: Inputs, device: torch.device) -> Job:
     """Refuses whatever can be known to fail without the weights."""
+    for option, value in inputs._asdict().items():
+        is_file = option in ("corpus", "pairs", "sentences")
+        if value is not None and not isinstance(value, str | os.PathLike if is_file else int | float):
+            raise EmbedsurgeonError(f"{option} is a {type(value).__name__}; give a {'path' if is_file else 'number'}.")
     tokens = defaults.TOKENS if inputs.tokens is None else inputs.tokens
     budget = inputs.max_perplexity_increase
     budget = defaults.MAX_PERPLEXITY_INCREASE if budget is None else budget

@@ -1,5 +1,6 @@
 """Sentence pairs for attention guidance, and the choice of the most skewed."""
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -80,6 +81,8 @@ def candidates(job: Job, with_occupation: bool) -> list[SentencePair]:
         male, female = (encoder.start + encoder.encode(text) + encoder.end for text in texts)
         if len(male) != len(female) or male == female or len(male) > encoder.limit:
             continue
+        if sum(map(operator.eq, male, female)) < len(encoder.start + encoder.end) + 2:  # a header, or a word list
+            continue
         places = (i for ids in known if ids[0] in male for i in range(len(male)) if male[i : i + len(ids)] == ids)
         occupation = next(places, None)
         if occupation is not None or not with_occupation:
@@ -88,7 +91,7 @@ def candidates(job: Job, with_occupation: bool) -> list[SentencePair]:
             )
     if not pairs:
         raise EmbedsurgeonError(
-            "No usable sentence pair; the two sentences must differ only in single-token gender words"
+            "No usable sentence pair; give whole sentences that differ only in single-token gender words"
             + (" and name a common English occupation." if with_occupation else ".")
         )
     return pairs
