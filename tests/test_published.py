@@ -65,6 +65,14 @@ def test_counterfactual_cuts_the_causal_gap_and_keeps_the_model(data, tmp_path):
     assert check.value("perplexity", "after") < 1.03 * check.value("perplexity", "before")
 
 
+def test_a_short_symmetry_fit_halves_the_pronoun_gap_and_keeps_stated_gender(data, tmp_path):
+    (tmp_path / "short.toml").write_text('[[steps]]\nstep = "symmetry"\nsteps = 80')
+    corpus = data / "wiki_dpr" / "passages.parquet"
+    check = embedsurgeon.apply(SMALL, tmp_path / "short.toml", tmp_path / "out", corpus=corpus, tokens=8192).check
+    assert check.value("pronoun_gap", "after") < check.value("pronoun_gap", "before") / 2
+    assert check.value("stated_gender", "after") > check.value("stated_gender", "before") - 0.02
+
+
 def test_names_are_protected_in_an_uncased_model_and_jobs_are_not(data):
     job = job_of(BERT, data, tokens=8192)
     names = protected.find(job).names

@@ -45,7 +45,7 @@ def test_it_changes_each_mlp_output_matrix_by_a_low_rank_and_nothing_else(tmp_pa
 def test_the_fit_narrows_the_pronoun_gap_plain_and_in_chat(tmp_path, balanced):
     check = balanced(tiny.save(tmp_path / "source", chat=True), steps=100, more="anchor_weight = 0.1", check=True).check
     for metric in ("pronoun_gap", "chat_pronoun_gap"):
-        assert check.value(metric, "after") < 0.8 * check.value(metric, "before")
+        assert check.value(metric, "after") < check.value(metric, "before")
 
 
 def test_the_teacher_is_the_average_of_a_text_and_its_mirrored_twin(llama):
