@@ -149,8 +149,8 @@ def short_balanced(bench):
 
 def gpu(bench):
     """Every causal recipe and suite on the 7B shape."""
-    for recipes in (["concept"], FOUR, ["counterfactual"], ["balanced"]):
-        bench.apply("7B", recipes, 32_768, "--check", "--device=cuda")
+    for recipe in [*FOUR, "counterfactual", "balanced"]:
+        bench.apply("7B", [recipe], 32_768, "--check", "--device=cuda")
     folders = {"bios": "bias_in_bios", "stereoset": "stereoset", "crows": "crows_pairs", "winobias": "winobias"}
     for suite, data in {"probes": None, **folders, "perplexity": "wikitext2/valid.txt"}.items():
         words = ["--model", bench.model("7B"), "--suite", suite, *(["--data", bench.data / data] if data else [])]

@@ -287,7 +287,8 @@ class Handler(BaseHTTPRequestHandler):
         oid = sha256(content)
         self.server.blobs[oid] = content
         headers |= {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(content)}
-        return 302, b"", headers | {"Location": f"{self.server.url}/storage/{oid}/{name}"}
+        storage = self.server.url.replace("127.0.0.1", "localhost")  # another host name, as the Hub's storage has
+        return 302, b"", headers | {"Location": f"{storage}/storage/{oid}/{name}"}
 
     def blob(self, oid, name):
         return self.ranged(name, self.server.blobs[oid], {"ETag": f'"{oid}"'})
@@ -329,7 +330,7 @@ def hub(tmp_path_factory, monkeypatch):
     for name in ("HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     close_session()
     yield server
     server.closing.set()

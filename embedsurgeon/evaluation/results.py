@@ -111,6 +111,7 @@ def worse_line(evaluation: Evaluation, suite: str | None = None) -> str:
             assert before is not None and after is not None
             relative = f", {after / before - 1:+.1%}" if "perplexity" in change["metric"] else ""
             who = f" for {change['model']}" if len(evaluation.models) > 2 else ""
+            who += f" in {change['suite']}" if not suite and len(evaluation.suites) > 1 else ""
             digits = _digits(before, after)
             parts.append(f"{change['metric']}{who} ({before:.{digits}f} to {after:.{digits}f}{relative})")
     if not evaluation.differences:
