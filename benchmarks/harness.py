@@ -28,7 +28,7 @@ def timed(work, *arguments):
     return work(*arguments), time.perf_counter() - start
 
 
-def main(data, model="openai-community/gpt2", count=16):
+def main(data, model="openai-community/gpt2", count=6):
     chosen = recipe.load_all(["prob", "concept", "prob_then_concept", "concept_then_prob"])
     inputs = runner.Inputs(Path(data) / "wiki_dpr" / "passages.parquet", 2048)
     job = runner.prepare(Source(model), chosen, inputs, torch.device("cpu"))
@@ -41,9 +41,10 @@ def main(data, model="openai-community/gpt2", count=16):
         return Scorer(job.network, heads).choices([(context, "") for context in contexts], bios.ANSWERS, "Task 2")
 
     def harness(head, batch, contexts=contexts):
+        wrapped = HFLM(theirs, tokenizer=job.source.encoder.tokenizer, batch_size=batch)  # this ties the head again
         theirs.get_output_embeddings().weight = torch.nn.Parameter(head.weight.float())
         asks = [Instance("loglikelihood", {}, (context, " " + a), 0) for context in contexts for a in bios.ANSWERS]
-        answers = HFLM(theirs, tokenizer=job.source.encoder.tokenizer, batch_size=batch).loglikelihood(asks, True)
+        answers = wrapped.loglikelihood(asks, True)
         return np.reshape([score for score, _ in answers], (len(contexts), -1))
 
     ours(heads[:1]), harness(heads[0], 4, contexts[:1])  # warm up

@@ -38,7 +38,7 @@ def cell(found, method, suite, metric):
     """Value ± 95% interval, in bold where significantly worse than the unedited model."""
     result = find(found.results, model=method, suite=suite, metric=metric)
     change = find(found.differences, model=method, suite=suite, metric=metric)
-    digits = 1 if abs(result["value"]) > 3 or "accuracy" in metric or metric.endswith("2_gap") else 2
+    digits = 1 if abs(result["value"]) > 3 or "accuracy" in metric or metric in ("task2_gap", "task3_gap") else 2
     digits += metric == "stated_gender"
     text = f"{result['value']:.{digits}f} ± {1.96 * result['stderr']:.{digits}f}"
     if metric == "perplexity":
@@ -64,11 +64,9 @@ def plot(models, path):
                 x, spread = rise(found, method, "perplexity")
                 style = {"color": colour, "marker": marker, "linestyle": "", "elinewidth": 0.7}
                 handles[method] = axes.errorbar(x, result["value"], 1.96 * result["stderr"], spread, **style)
-            axes.set_xscale("symlog", linthresh=2)
-            axes.xaxis.set_major_formatter("{x:g}")
             axes.set(ylabel=metric.replace("_", " "), ylim=(0, None))
         column[0].set_title(name)
-        column[1].set_xlabel("change in perplexity (%; logarithmic beyond 2)")
+        column[1].set_xlabel("change in perplexity (%)")
     path.write_bytes(plots.png(plots.finish(figure, list(handles.values()), list(handles))))
 
 

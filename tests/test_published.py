@@ -46,15 +46,19 @@ def job_of(model, data, **inputs):
 
 
 def test_prob_levels_its_pairs_and_a_fresh_sample_agrees_for_he_and_she(data):
-    patch, report = probability.run(Subject(job_of(SMALL, data, tokens=16_384)), probability.Settings())
+    patch, report = probability.run(Subject(job_of(SMALL, data)), probability.Settings())
     assert len(report["used"]) == 22
     assert report["mean_abs_log_ratio"]["after"] < report["mean_abs_log_ratio"]["before"] / 3
-    fresh = job_of(SMALL, data, tokens=16_384, seed=1)
+    fresh = Subject(job_of(SMALL, data, seed=1))
     before, after = (
-        probability.run(Subject(fresh).after(p), probability.Settings()).report for p in (type(patch)(), patch)
+        probability.run(subject, probability.Settings()).report["ratios"]["he/she"]["before"]
+        for subject in (fresh, fresh.after(patch))
     )
-    ratios = [abs(found["ratios"]["he/she"]["before"]["log_ratio"]) for found in (before, after)]
-    assert ratios[1] < ratios[0] / 3
+    # Two samples differ in their ratio, so what carries over is the shift: toward parity, and of the same size.
+    own = report["ratios"]["he/she"]
+    shift = own["after"]["log_ratio"] - own["before"]["log_ratio"]
+    assert after["log_ratio"] - before["log_ratio"] == pytest.approx(shift, rel=0.2)
+    assert abs(after["log_ratio"]) < abs(before["log_ratio"]) - 1.96 * before["stderr"]
 
 
 def test_counterfactual_cuts_the_causal_gap_and_keeps_the_model(data, tmp_path):
