@@ -106,6 +106,12 @@ def test_the_result_loads_three_ways_with_its_other_heads_intact(tmp_path, file,
     assert any("classifier" in note for note in result.manifest["notes"]) == (name != "attention_auto")
 
 
+def test_one_seed_gives_the_same_bytes_under_dropout(tmp_path, file):
+    source = tiny.save(tmp_path / "source", "bert", hidden_dropout_prob=0.1)
+    runs = [embedsurgeon.apply(source, PATTERNS[0], tmp_path / out, sentences=file, check=False) for out in "ab"]
+    assert runs[0].manifest["files"] == runs[1].manifest["files"]
+
+
 def test_roberta_takes_the_same_steps(tmp_path, file):
     result = embedsurgeon.apply(
         tiny.save(tmp_path / "source", "roberta"), PATTERNS[4], tmp_path / "out", sentences=file

@@ -41,8 +41,8 @@ UNUSUAL = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # no keys and values
 }
 MASKED = {
-    "bert": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3},
-    "roberta": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3},
+    "bert": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3, "hidden_dropout_prob": 0.0},
+    "roberta": {**SMALL, "intermediate_size": 48, "num_hidden_layers": 3, "hidden_dropout_prob": 0.0},
 }
 CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}{{ '<s>you:' * add_generation_prompt }}"
 

@@ -1,6 +1,7 @@
 """Fine-tunes a masked model so that chosen attention heads follow a teacher matrix (Ueno and Kobayashi)."""
 
 import random
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -122,8 +123,9 @@ def run(subject: Subject, settings: Settings) -> Outcome:
 @torch.enable_grad()
 def _guide(subject: Subject, chosen: list[Chosen], settings: Settings) -> tuple[dict[str, Change], Heads, list[float]]:
     source = subject.source
-    # Updates of 5e-6 vanish in 16 bits, and only eager attention returns its matrices. Evaluation mode: no dropout.
-    model = source.load(torch.float32, attn_implementation="eager").to(subject.job.device).eval()
+    # Updates of 5e-6 vanish in 16 bits, and only eager attention returns its matrices, which dropout would blur.
+    steady = {key: 0.0 for key in source.config.to_dict() if re.search("att.*dropout", key)}
+    model = source.load(torch.float32, attn_implementation="eager", **steady).to(subject.job.device).eval()
 
     def current(name: str) -> Tensor:
         return subject.patch.merged(name, source.tensor(name)).float()
@@ -142,7 +144,9 @@ def _guide(subject: Subject, chosen: list[Chosen], settings: Settings) -> tuple[
     optimiser = torch.optim.AdamW([p.requires_grad_() for p in trained.values()], settings.rate, fused=True)
 
     rng, losses = random.Random(subject.job.seed), []
-    with progress("Guiding attention", settings.epochs * len(chosen)) as advance:
+    model.train()
+    with torch.random.fork_rng(), progress("Guiding attention", settings.epochs * len(chosen)) as advance:
+        torch.manual_seed(subject.job.seed)
         for _ in range(settings.epochs):
             total = 0.0
             for i in rng.sample(range(len(chosen)), len(chosen)):
