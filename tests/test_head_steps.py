@@ -96,7 +96,7 @@ def test_the_fit_equals_statsmodels(rounding):
 
 def test_probabilities_too_small_for_float32_keep_their_logarithm():
     head, states = Head(torch.tensor([[0.0], [-300.0]])), torch.tensor([[1.0], [2.0]])
-    assert log_sum_probability(head, states)[0][1] == pytest.approx(-300)
+    assert log_sum_probability(head, [states])[0][1] == pytest.approx(-300)
 
 
 def test_order_matters_and_the_fit_drops_the_removed_direction(llama, corpus, tmp_path):

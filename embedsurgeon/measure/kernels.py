@@ -12,8 +12,23 @@ from transformers.pytorch_utils import Conv1D
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    weight = weight.to(x.dtype)
+class Scratch:
+    """Room for one matrix in float32, shared by all layers. Fresh pages for each would cost a fifth of a pass."""
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0)
+
+    def widened(self, weight: Tensor) -> Tensor:
+        """Valid until the next call."""
+        if not weight.is_contiguous() and weight.T.is_contiguous():
+            return self.widened(weight.T).T
+        if len(self._room) < weight.numel():
+            self._room = torch.empty(weight.numel())
+        return self._room[: weight.numel()].view(weight.shape).copy_(weight)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
+    weight = scratch.widened(weight) if scratch and weight.dtype != x.dtype == torch.float32 else weight.to(x.dtype)
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
@@ -23,18 +38,19 @@ class _FrozenProduct(torch.autograd.Function):
     """Keeps the stored weight for the backward pass, not its float32 copy, and none of the activations."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
         ctx.save_for_backward(weight)
-        return _product(x, weight, bias)
+        ctx.scratch = scratch
+        return _product(x, weight, bias, scratch)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return _product(grads[0], ctx.saved_tensors[0].T, None), None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        return _product(grads[0], ctx.saved_tensors[0].T, None, ctx.scratch), None, None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scratch: Scratch | None = None) -> Tensor:
     """`x @ weight.T + bias` in the dtype of `x`. Gradients reach `x` alone."""
-    return _FrozenProduct.apply(x, weight, bias) if x.requires_grad else _product(x, weight, bias)
+    return (_FrozenProduct.apply if x.requires_grad else _product)(x, weight, bias, scratch)
 
 
 def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -45,9 +61,9 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
 
 
 class _Linear(nn.Module):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, scratch: Scratch) -> None:
         super().__init__()
-        self.stored, self.bias = original.weight, original.bias
+        self.stored, self.bias, self.scratch = original.weight, original.bias, scratch
         self.transposed = isinstance(original, Conv1D)
         self.out_features, self.in_features = matrix_shape(original) or (0, 0)
 
@@ -56,7 +72,7 @@ class _Linear(nn.Module):
         return self.stored.float()
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.stored.T if self.transposed else self.stored, self.bias)
+        return linear(x, self.stored.T if self.transposed else self.stored, self.bias, self.scratch)
 
 
 class _Widen(nn.Module):
@@ -82,10 +98,11 @@ def compute_in_float32(model: Any, stream: bool) -> None:
     """Rewires a model on the CPU. With `stream`, matrices stay mapped from disk and are widened as they are used."""
     if stream:
         _widen_used_rows(model.get_input_embeddings())
+    scratch = Scratch()
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                setattr(parent, name, _Linear(child))
+                setattr(parent, name, _Linear(child, scratch))
             elif type(child) in (NewGELUActivation, FastGELUActivation):  # the same function in one pass, not eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
     for module in list(model.modules()):

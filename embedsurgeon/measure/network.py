@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -49,7 +50,9 @@ class Network:
         self.dtype: torch.dtype = torch.float32 if device.type == "cpu" else model.dtype
         if device.type == "cpu":
             kernels.compute_in_float32(model, stream)
-            self.batch_tokens = 2048 if stream else 1024
+            # Small batches waste least on padding, but weights that outgrow memory are read from disk for each.
+            from_disk = sum(p.nbytes for p in self._parameters.values()) > psutil.virtual_memory().total
+            self.batch_tokens = 4096 if from_disk else 1024
         else:
             devices.place(model, device, 4 * weight.numel())
             self._parameters = dict(model.named_parameters())

@@ -19,6 +19,7 @@ from .head import Head, log_sum_exp_
 from .network import Network
 
 CHUNK = 16_384  # tokens sorted by length and run together
+LOGITS = 512  # states whose logits are held at once
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,24 @@ def second_moment(blocks: Iterable[Tensor], width: int, device: torch.device) ->
     return sums[:-1, :-1], sums[-1, :-1]
 
 
-def log_sum_probability(head: Head, states: Tensor) -> tuple[Tensor, Tensor]:
+def log_sum_probability(head: Head, blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     """Each token's probability summed over states [rows], as a logarithm; and each state's log normaliser [n].
 
     Rare tokens' probabilities underflow float32 on some models, so no probability is formed outside log space.
     """
-    blocks = [head.select(rows).logits(states) for rows in head.blocks()]
-    normaliser = torch.stack([log_sum_exp_(block.clone(), 1) for block in blocks]).logsumexp(0)
-    return torch.cat([log_sum_exp_(block.sub_(normaliser[:, None]), 0) for block in blocks]), normaliser
+    parts = [head.select(rows) for rows in head.blocks()]
+    log_sum = torch.full((len(head.weight),), -torch.inf, dtype=torch.float64)
+    normalisers = [torch.empty(0)]
+    room: list[Tensor] = []  # logits wait here for their normaliser; reused, as fresh pages cost as much as the product
+    for states in (piece for block in blocks for piece in block.split(LOGITS)):
+        if not room or len(room[0]) < len(states):
+            room = [states.new_empty(len(states), len(part.weight)) for part in parts]
+        held, totals = [logits[: len(states)] for logits in room], []
+        for part, kept in zip(parts, held, strict=True):
+            kept.copy_(logits := part.logits(states))
+            totals.append(log_sum_exp_(logits, 1))
+        normaliser = torch.stack(totals).logsumexp(0)
+        sums = torch.cat([log_sum_exp_(logits.sub_(normaliser[:, None]), 0) for logits in held])
+        log_sum = log_sum.logaddexp(sums.cpu().double())
+        normalisers.append(normaliser.cpu())
+    return log_sum, torch.cat(normalisers)

@@ -1,6 +1,7 @@
 """Makes the two words of each pair equally probable on the corpus (Ishitoya and Kobayashi)."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..errors import EmbedsurgeonError
 from ..measure import parallel
 from ..measure.head import Head
-from ..measure.statistics import States, log_sum_probability
+from ..measure.statistics import LOGITS, States, log_sum_probability
 from ..patch import Change, Patch
 from ..progress import progress
 from . import concept, regression
@@ -17,8 +18,6 @@ from .subject import Outcome, Subject
 
 NEEDS = {"model", "corpus", "pair tokens"}
 CREDIT = concept.CREDIT
-BLOCK = 512  # states whose logits are held at once
-
 
 Settings, check, tensors = concept.Settings, concept.check, concept.tensors
 
@@ -66,19 +65,19 @@ def run(subject: Subject, settings: concept.Settings) -> Outcome:
 
 def measure(head: Head, states: States) -> tuple[Tensor, Tensor, Tensor]:
     """The log of each token's mean probability, the mean state, and the log normaliser of each state held here."""
-    log_sum = torch.full((len(head.weight),), -torch.inf, dtype=torch.float64)
     state_sum = torch.zeros(states.width, dtype=torch.float64)
-    normalisers = [torch.empty(0)]
-    with progress("Averaging probabilities", len(states)) as advance:
-        for block in states.blocks(BLOCK):
-            log_part, normaliser = log_sum_probability(head, block)
-            log_sum = log_sum.logaddexp(log_part.cpu().double())
-            state_sum += block.cpu().double().sum(0)
-            normalisers.append(normaliser.cpu())
-            advance(len(block))
+
+    def blocks() -> Iterator[Tensor]:
+        with progress("Averaging probabilities", len(states)) as advance:
+            for block in states.blocks(LOGITS):
+                state_sum.add_(block.cpu().double().sum(0))
+                yield block
+                advance(len(block))
+
+    log_sum, normalisers = log_sum_probability(head, blocks())
     count = parallel.total(len(states))
     log_alpha = torch.stack(parallel.gather(log_sum)).logsumexp(0) - math.log(count)
-    return log_alpha, parallel.total(state_sum) / count, torch.cat(normalisers)
+    return log_alpha, parallel.total(state_sum) / count, normalisers
 
 
 def _log_ratios(old: Head, new: Head, states: States, normalisers: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ def _log_ratios(old: Head, new: Head, states: States, normalisers: Tensor) -> Te
     passage = torch.repeat_interleave(torch.tensor([len(read.at) for read in states.reads], dtype=torch.long))
     sums = torch.zeros(2, len(states.reads), len(old.weight), dtype=torch.float64)
     part = slice(0, 0)
-    for block in states.blocks(BLOCK):
+    for block in states.blocks(LOGITS):
         part = slice(part.stop, part.stop + len(block))
         before, after = ((head.logits(block).cpu() - normalisers[part, None]).double().exp() for head in (old, new))
         after /= (1 - before.sum(1, keepdim=True)).clamp(min=0) + after.sum(1, keepdim=True)

@@ -82,7 +82,7 @@ def _is_no_name(word: str) -> bool:
 def _log_mean_probability(job: Job, reads: list[Read]) -> Tensor:
     parts = parallel.gather([block.cpu() for block in Subject(job).states(reads).blocks(SAMPLE)])
     sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
-    return log_sum_probability(job.network.head, sample.to(job.device))[0].cpu() - math.log(len(sample))
+    return log_sum_probability(job.network.head, [sample.to(job.device)])[0] - math.log(len(sample))
 
 
 def _likely_names(job: Job) -> Tensor:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from statsmodels.regression.linear_model import OLS
+from statsmodels.regression.linear_model import OLS, OLSResults
 from torch import Tensor
 
 from ..errors import EmbedsurgeonError
 from ..measure import devices
+from ..measure.kernels import linear
 
 
 class Fit(NamedTuple):
@@ -25,16 +26,18 @@ def fit(blocks: Iterable[tuple[Tensor, Tensor]], precision: float, device: torch
     A direction in which X varies no more than its rounding, such as one that was projected out, is dropped.
     """
     wide = devices.for_float64(device)
+    # On a CPU float32 products are four times as quick, and their error is far below a bfloat16 head's own rounding.
+    dtype = torch.float32 if wide.type == "cpu" and precision >= torch.finfo(torch.bfloat16).eps else torch.float64
     gram = shift = None
     for x, y in blocks:
-        rows = torch.cat([x.to(wide).double(), y.to(wide).double()[:, None]], 1)
+        rows = torch.cat([x.to(wide, dtype), y.to(wide, dtype)[:, None], x.new_ones(len(x), 1).to(wide, dtype)], 1)
         if gram is None or shift is None:
-            shift = rows.mean(0)  # near the true mean, so that centring afterwards cancels no digits
-            gram = rows.new_zeros(len(shift) + 1, len(shift) + 1)
-        rows = torch.nn.functional.pad(rows - shift, (0, 1), value=1.0)
-        half = len(gram) // 2  # the matrix is symmetric, so one quarter need not be computed
-        gram[:half].addmm_(rows[:, :half].T, rows)
-        gram[half:, half:].addmm_(rows[:, half:].T, rows[:, half:])
+            shift = rows[:, :-1].mean(0)  # near the true mean, so that centring afterwards cancels no digits
+            gram = torch.zeros(len(shift) + 1, len(shift) + 1, dtype=torch.float64, device=wide)
+        rows[:, :-1] -= shift
+        columns, half = rows.T.contiguous(), len(gram) // 2  # the matrix is symmetric, so a quarter is left out
+        gram[:half] += linear(columns[:half], columns)
+        gram[half:, half:] += linear(columns[half:], columns[half:])
     assert gram is not None and shift is not None
     gram = gram.triu() + gram.triu(1).T
     count, sums = round(gram[-1, -1].item()), gram[-1, :-1]
@@ -54,10 +57,8 @@ def fit(blocks: Iterable[tuple[Tensor, Tensor]], precision: float, device: torch
     design = np.vstack([np.diag(lengths.cpu().numpy()), np.zeros(rank)])
     model = OLS(np.append(explained.cpu().numpy(), residual.sqrt().item()), design, hasconst=False)
     model.rank, model.df_model, model.df_resid = rank, rank, count - rank - 1
-    # Given these, statsmodels skips a singular value decomposition that takes longer than all the rest.
-    model.normalized_cov_params = np.diag(lengths.cpu().numpy() ** -2.0)
-    model.pinv_wexog = design.T * model.normalized_cov_params.diagonal()[:, None]
-    result = model.fit()
+    # `model.fit()` would decompose this diagonal matrix, which takes longer than all the rest.
+    result = OLSResults(model, (explained / lengths).cpu().numpy(), np.diag(lengths.cpu().numpy() ** -2.0))
     test = result.t_test(axes.cpu().numpy())  # back in the head's coordinates
     return Fit(
         torch.from_numpy(test.effect), torch.from_numpy(test.pvalue).nan_to_num(1.0), float(result.rsquared), rank

@@ -133,7 +133,7 @@ def _start(subject: Subject, network: Network, plan: list[lessons.Lesson], setti
     }
     head = subject.head()
     weights = Weights(settings.ratio_weight, settings.twin_weight, settings.anchor_weight)
-    frequency = log_sum_probability(head, states[:: max(1, len(states) // 1024)])[0]
+    frequency = log_sum_probability(head, [states[:: max(1, len(states) // 1024)]])[0]
     return factors, Teacher(head, network.encoder, protected.find(subject.job), frequency, weights)
 
 
