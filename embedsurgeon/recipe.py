@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import tables
+from .checkpoint import manifest
 from .errors import EmbedsurgeonError, unknown
 from .files import StrPath
 
@@ -57,8 +58,8 @@ def locate(name: StrPath) -> Path:
     if str(name).lower() in known:
         return known[str(name).lower()]
     path = Path(name).expanduser()
-    if (path / "embedsurgeon.json").is_file():
-        return path / "embedsurgeon.json"
+    if (path / manifest.NAME).is_file():
+        return path / manifest.NAME
     if path.is_file() or path.suffix or len(path.parts) > 1:
         return tables.existing(path, "recipe")
     raise unknown("recipe", str(name), known)
@@ -74,8 +75,6 @@ def read(path: Path) -> dict[str, Any]:
 def load(name: StrPath) -> Recipe:
     path = locate(name)
     if path.suffix.lower() == ".json":
-        from .checkpoint import manifest
-
         earlier = manifest.read(path)
         return dataclasses.replace(parse(earlier["recipe"]), manifest=earlier)
     return parse({"name": path.stem, **read(path)})

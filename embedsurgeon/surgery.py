@@ -150,7 +150,7 @@ def _record(job: Job, edit: Edit) -> Manifest:
     source, notes = job.source, []
     if source.head in edit.patch.changes and source.config.model_type.startswith("gemma"):
         notes.append("llama.cpp and vLLM drop or refuse a Gemma model's untied head; run this one with transformers.")
-    if job.pairs.sha256:
+    if job.pairs.custom:
         notes.append(
             "The edit used its author's own word pairs, which may be of another language or attribute. "
             "The check measures gender in English only."

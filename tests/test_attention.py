@@ -9,7 +9,7 @@ import embedsurgeon
 from embedsurgeon import recipe
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.lexicon import rewrite
-from embedsurgeon.steps import attention, runner, sentences
+from embedsurgeon.steps import attention, runner, sentence_pairs
 from embedsurgeon.steps.subject import Subject
 
 PATTERNS = [f"attention_{t}_{s}" for t in ("occupation", "sentence", "mean") for s in ("stereotyped", "opposite")]
@@ -18,7 +18,7 @@ PATTERNS = [f"attention_{t}_{s}" for t in ("occupation", "sentence", "mean") for
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     path = tmp_path_factory.mktemp("sentences") / "sentences.tsv"
-    texts = [f"He works as a {job} and loves his job." for job in sentences.OCCUPATIONS[4:10]]
+    texts = [f"He works as a {job} and loves his job." for job in sentence_pairs.OCCUPATIONS[4:10]]
     path.write_text("".join(f"{text}\t{rewrite.swap(text)}\n" for text in texts))
     return path
 
@@ -30,13 +30,13 @@ def job_of(folder, file):
 
 
 def test_there_are_100_pairs_for_each_of_32_occupations():
-    assert len(sentences.OCCUPATIONS) == 32
-    assert len(set(sentences._built_in())) == 3200
+    assert len(sentence_pairs.OCCUPATIONS) == 32
+    assert len(set(sentence_pairs._built_in())) == 3200
 
 
 def test_a_header_and_uneven_sentences_are_not_trained_on(bert, file, tmp_path):
     (tmp_path / "s.tsv").write_text("he sentence\tshe sentence\n" + file.read_text() + "He left.\tShe had to leave.\n")
-    assert len(sentences.candidates(job_of(bert, tmp_path / "s.tsv"), False)) == 6
+    assert len(sentence_pairs.candidates(job_of(bert, tmp_path / "s.tsv"), False)) == 6
 
 
 def test_the_papers_layers_and_heads_count_from_one(tmp_path):
@@ -45,7 +45,7 @@ def test_the_papers_layers_and_heads_count_from_one(tmp_path):
 
 
 def test_the_losses_are_the_teachers_squared_errors():
-    pair = sentences.SentencePair((0, 1, 2), (0, 5, 2), gendered=[1], occupation=2)
+    pair = sentence_pairs.SentencePair((0, 1, 2), (0, 5, 2), gendered=[1], occupation=2)
     matrix = torch.tensor([[[0.2, 0.3, 0.5], [0.0, 1.0, 0.0], [0.5, 0.4, 0.1]]])
     assert attention.loss(matrix, pair, "occupation", matrix) == pytest.approx(0.36)
     assert attention.loss(matrix, pair, "sentence", matrix) == pytest.approx((0.78 + 0 + 0.62) / 9)
@@ -64,7 +64,7 @@ def test_the_six_patterns_give_six_models_and_each_lowers_its_loss(bert, file, t
 
 def test_selection_takes_both_ends_of_the_ranking_with_gender_words_masked(bert, file):
     job = job_of(bert, file)
-    pairs, model = sentences.candidates(job, True), tiny.auto("bert").from_pretrained(bert)
+    pairs, model = sentence_pairs.candidates(job, True), tiny.auto("bert").from_pretrained(bert)
 
     def lean(pair):
         ids = [a if a == b else job.source.encoder.tokenizer.mask_token_id for a, b in zip(*pair[:2], strict=True)]
@@ -72,14 +72,14 @@ def test_selection_takes_both_ends_of_the_ranking_with_gender_words_masked(bert,
         return (p[pair.male[1]] - p[pair.female[1]]).item()
 
     ranked = sorted(pairs, key=lean, reverse=True)
-    assert [chosen.pair for chosen in sentences.most_skewed(Subject(job), pairs, 4)] == ranked[:2] + ranked[-2:]
+    assert [chosen.pair for chosen in sentence_pairs.most_skewed(Subject(job), pairs, 4)] == ranked[:2] + ranked[-2:]
 
 
 def test_a_heads_effect_is_the_slope_of_the_gap_in_its_output(bert, file):
     job = job_of(bert, file)
-    pair = sentences.candidates(job, False)[0]
+    pair = sentence_pairs.candidates(job, False)[0]
     model = job.source.load(torch.float64, attn_implementation="eager")
-    effects = attention.head_effects(model, [sentences.Chosen(pair, 1.0)], job.source)
+    effects = attention.head_effects(model, [sentence_pairs.Chosen(pair, 1.0)], job.source)
 
     def gap():
         read = pair.masked(job.source.encoder)

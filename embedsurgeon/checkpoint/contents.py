@@ -18,8 +18,9 @@ ENTRY_POINTS = (
 )
 WEIGHTS = """*.safetensors *.bin *.pt *.pth *.ckpt *.ckpt.* *.h5 *.keras *.msgpack *.ot *.onnx *.onnx_data *.onnx.data
     *.gguf *.ggml *.tflite *.mlmodel *.pb *.npz *.pkl *.nemo *.distcp *.index.json""".split()
-LEFT_BEHIND = """*.log *.out *.err *.tfevents.* *.pyc *.pem *.key *.env *.zip *.tar *.tar.gz trainer_state.json
-    trainer_log.jsonl training_args.* *_results.json adapter_config.json embedsurgeon.json latest""".split()
+MANIFEST = "embedsurgeon.json"
+LEFT_BEHIND = f"""*.log *.out *.err *.tfevents.* *.pyc *.pem *.key *.env *.zip *.tar *.tar.gz trainer_state.json
+    trainer_log.jsonl training_args.* *_results.json adapter_config.json {MANIFEST} latest""".split()
 LEFT_FOLDERS = "checkpoint-* global_step* runs logs wandb mlruns __pycache__ venv node_modules *.mlpackage".split()
 # Files that belong to a model wherever it comes from. `push` asks before it uploads any other from a local folder.
 RECOGNISED = """config.json generation_config.json *processor_config.json license license.txt license.md licence

@@ -8,9 +8,9 @@ from typing import Any
 from .. import __version__
 from ..errors import EmbedsurgeonError
 from ..files import file_hash
-from .contents import read_json
+from .contents import MANIFEST, read_json
 
-NAME = "embedsurgeon.json"
+NAME = MANIFEST
 CARD = "README.md"
 VERSION = 1
 VIEWED = (".DS_Store", "Thumbs.db")  # left by merely opening a folder

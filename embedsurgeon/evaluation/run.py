@@ -4,20 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from .. import cache
 from .. import recipe as recipes
-from ..checkpoint import card, contents, manifest
+from ..checkpoint import card, manifest
 from ..checkpoint.source import Source
 from ..defaults import SUITES
 from ..errors import EmbedsurgeonError, unknown
 from ..files import StrPath, file_hash, to_json, write_text
 from ..measure import devices, parallel
 from ..measure.network import Network
-from ..progress import note
 from ..steps import runner
-from . import compare
+from . import baselines, compare
 from .compare import Variant
 from .data import Selection
 from .results import Evaluation
@@ -68,7 +65,7 @@ def evaluate(
         manifest.read(Path(model).expanduser())
     target = devices.choose(device)
     source = Source(model, revision, trust_remote_code)
-    original = None if chosen else _baseline(source, baseline)
+    original = None if chosen else baselines.find(source, baseline)
     kind = "masked" if source.masked else "causal"
     for name in names:
         if kind not in compare.suite(name).KINDS:
@@ -108,7 +105,7 @@ def evaluate(
         cache.trim()
     else:
         found = {}
-        for base, variants in _line_up(source, original):
+        for base, variants in baselines.line_up(source, original):
             found |= compare.measure(Network(base, target), base.head, variants, suites)
     evaluation = compare.summarise(found, settings)
 
@@ -145,46 +142,3 @@ def _outputs(json: StrPath | None, report: StrPath | None, inputs: list[StrPath 
         if path in taken or outputs.count(path) > 1:
             raise EmbedsurgeonError(f"{path} is named twice; write the results to a file of their own.")
     return outputs
-
-
-def _baseline(source: Source, baseline: StrPath | None) -> Source | None:
-    made_from = {"repo": None, "revision": None}
-    if (source.folder / manifest.NAME).is_file():
-        made_from = manifest.read(source.folder)["source"]
-    if not (name := baseline or made_from["repo"]):
-        if made_from.get("sha256"):
-            note("This checkpoint was made from a local model; name that with --baseline to compare.")
-        return None
-    recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
-    original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
-    if original.masked != source.masked:
-        raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
-    if original.label == source.label:
-        original.label += " (baseline)"
-    return original
-
-
-def _line_up(source: Source, original: Source | None) -> list[tuple[Source, list[Variant]]]:
-    """Which models to load, and what to score on each."""
-    if original and _same_but_for_head(source, original):
-        return [(original, [Variant(original.label, {}), Variant.saved(source.label, source, [source.head])])]
-    return [(s, [Variant(s.label, {})]) for s in (original, source) if s]
-
-
-def _same_but_for_head(first: Source, second: Source) -> bool:
-    def described(source: Source) -> tuple[object, ...]:
-        config = source.config.to_dict()
-        for part in (config, config.get("text_config") or {}):
-            part.pop("tie_word_embeddings", None)
-        tokenizer = source.encoder.tokenizer
-        vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        fused = source.shards.keys() - source.stored.values()
-        ends = source.encoder.start, source.encoder.document_start
-        return contents.without_paths(config, True), vocabulary, ends, tokenizer.chat_template, set(source.keys), fused
-
-    if described(first) != described(second):
-        return False
-    others = first.shards.keys() - first.stored.values()
-    return all(
-        torch.equal(first.tensor(name), second.tensor(name)) for name in first.keys if name != first.head
-    ) and all(torch.equal(first.shards[key].read(key), second.shards[key].read(key)) for key in others)

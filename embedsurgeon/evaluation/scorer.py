@@ -11,7 +11,7 @@ from ..measure.encoder import Encoder, Read
 from ..measure.head import Head
 from ..measure.network import Network
 from ..measure.packing import Ids
-from ..measure.statistics import chunks
+from ..measure.states import chunks
 from ..progress import progress
 
 

@@ -38,6 +38,10 @@ class Pairs:
     words: tuple[tuple[str, str], ...]
     sha256: str | None = None  # of a user's file
 
+    @property
+    def custom(self) -> bool:
+        return self.sha256 is not None
+
     def tokens(self, encoder: Encoder, forms: Forms) -> tuple[list[TokenPair], dict[str, str]]:
         """The pairs whose words are one token each, and why each other pair is skipped."""
         used: list[TokenPair] = []
@@ -61,7 +65,7 @@ class Pairs:
         return used, skipped
 
     def record(self) -> dict[str, Any]:
-        return {"source": "file" if self.sha256 else "built-in", "sha256": self.sha256, "count": len(self.words)}
+        return {"source": "file" if self.custom else "built-in", "sha256": self.sha256, "count": len(self.words)}
 
 
 def load(name: StrPath | None) -> Pairs:

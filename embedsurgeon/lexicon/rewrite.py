@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from ..measure.encoder import UNSPACED, unspaced
 from . import words
+from .scripts import UNSPACED, unspaced
 
 WORD = re.compile(r"[^\W_]+")
 SWAPS = {

@@ -1,11 +1,17 @@
 """Which writing systems a text uses."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 
 COMMON = 0.05  # share of a corpus's letters from which a script is its own; stray quotations stay below
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"  # scripts without spaces
+
+
+def unspaced(word: str) -> bool:
+    return bool(re.match(f"[{UNSPACED}]", word))
 
 
 @cache

@@ -1,22 +1,17 @@
 """Text to tokens. Start and end tokens, masks and the chat template are handled here and nowhere else."""
 
 import random
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from ..lexicon.scripts import unspaced
 from .packing import Ids
 
 LONGEST = 4096  # tokens in one sequence, whatever the model allows
 MASK_STRIDE = 8  # a masked model reads a text in this many passes, each hiding every eighth token
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"  # scripts without spaces
-
-
-def unspaced(word: str) -> bool:
-    return bool(re.match(f"[{UNSPACED}]", word))
 
 
 class Read(NamedTuple):

@@ -14,8 +14,8 @@ from ..measure import parallel
 from ..measure.packing import Ids
 from ..patch import Change, Patch
 from ..progress import progress
-from . import sentences, structure
-from .sentences import Chosen, SentencePair
+from . import sentence_pairs, structure
+from .sentence_pairs import Chosen, SentencePair
 from .subject import Job, Outcome, Subject
 
 NEEDS = {"model", "training"}
@@ -61,14 +61,14 @@ def check(job: Job, settings: Settings) -> None:
         raise EmbedsurgeonError(
             "Attention guidance needs a masked model, whose tokens can attend to later ones; use --recipe balanced."
         )
-    if job.pairs.sha256:
+    if job.pairs.custom:
         raise EmbedsurgeonError("Attention guidance takes sentences, not --pairs; give them with --sentences.")
     if not tensors(job.source, settings):
         raise EmbedsurgeonError(
             f"Found no separate layers in {type(job.source.skeleton).__name__}; use --recipe counterfactual."
         )
     if job.sentences:
-        sentences.candidates(job, settings.teacher == "occupation")
+        sentence_pairs.candidates(job, settings.teacher == "occupation")
 
 
 def tensors(source: Source, settings: Settings) -> list[str]:
@@ -105,8 +105,8 @@ def head_effects(model: Any, chosen: list[Chosen], source: Source) -> Tensor:
 
 
 def run(subject: Subject, settings: Settings) -> Outcome:
-    pairs = sentences.candidates(subject.job, settings.teacher == "occupation")
-    chosen = sentences.most_skewed(subject, pairs, settings.pairs)
+    pairs = sentence_pairs.candidates(subject.job, settings.teacher == "occupation")
+    chosen = sentence_pairs.most_skewed(subject, pairs, settings.pairs)
     changes, heads, losses = parallel.on_first(lambda: _guide(subject, chosen, settings))
     unusable = len(subject.job.sentences.words) - len(pairs) if subject.job.sentences else 0
     report = {

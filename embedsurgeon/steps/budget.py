@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import EmbedsurgeonError
 from ..measure import corpus, parallel
-from .subject import Job, Subject
+from .subject import Job, Subject, once_per_job
 
 MARGIN = 1.645  # standard errors kept in hand: a one-sided 95% bound
 
@@ -43,11 +43,14 @@ def losses(subject: Subject) -> Tensor:
     return torch.cat(parallel.gather(sums))
 
 
+@once_per_job
+def _unedited_losses(job: Job) -> Tensor:
+    return losses(Subject(job))
+
+
 def cost(subject: Subject) -> Cost:
     job = subject.job
-    if "unedited losses" not in job.memo:
-        job.memo["unedited losses"] = losses(Subject(job))
-    rise = losses(subject) - job.memo["unedited losses"]
+    rise = losses(subject) - _unedited_losses(job)
     counts = torch.tensor([len(read.at) for read in job.scored])
     mean = float(rise.sum() / counts.sum())
     error = float((rise - mean * counts).norm() / counts.sum())

@@ -4,24 +4,20 @@ With M the second moment of final states and Q that of the differences between g
 the minimum of `(E' - E) M (E' - E) + strength * (E' - mean) Q (E' - mean)`.
 """
 
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
-from ..lexicon import rewrite
 from ..measure.encoder import Read
-from ..measure.packing import Ids
 from ..measure.statistics import second_moment
 from ..patch import Change, Patch
 from ..progress import progress
-from . import budget, protected, texts
+from . import budget, protected, twins
 from .subject import Job, Outcome, Subject
 
 NEEDS = {"model", "corpus"}
@@ -29,7 +25,6 @@ CREDIT = "embedsurgeon's closed-form counterfactual head edit"
 STRENGTHS = [2 ** (i / 2) for i in range(-20, 11)]  # by 32 the directions are gone
 MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what both genders agree on
 RIDGE = 1e-3  # of the states' mean variance
-TWIN_LENGTH = 56  # tokens of a passage
 
 
 @dataclass(frozen=True)
@@ -59,15 +54,11 @@ def directions(moment: Tensor, difference: Tensor, rank: int) -> Directions:
     return Directions(axes.cpu(), (root @ basis).cpu(), response.cpu())
 
 
-def swapper(job: Job) -> Callable[[str], str]:
-    return rewrite.swapper(job.pairs.words) if job.pairs.sha256 else rewrite.swap
-
-
 def check(job: Job, settings: Settings) -> None:
     budget.check(job)
-    if job.pairs.sha256 and job.given_corpus:
-        _passage_twins(job, job.corpus.windows[: job.cut], 1, random.Random(0))
-    elif job.pairs.sha256:
+    if job.pairs.custom and job.given_corpus:
+        twins.passages(job, 1)
+    elif job.pairs.custom:
         raise EmbedsurgeonError("With --pairs, this recipe learns from text that uses those words; give it --corpus.")
 
 
@@ -77,12 +68,11 @@ def tensors(source: Source, settings: Settings) -> list[str]:
 
 def run(subject: Subject, settings: Settings) -> Outcome:
     job, source = subject.job, subject.source
-    width, cut, rng = source.head_shape[1], job.cut, random.Random(job.seed)
+    width = source.head_shape[1]
     moment, mean = second_moment(subject.states(job.fitting).blocks(2048), width, job.device)
     moment = moment + RIDGE * (moment.trace() - mean @ mean) / width * torch.eye(width).to(moment)
 
-    count = max(8, min(96, job.tokens // 340))
-    groups = _twins(job, job.corpus.windows[:cut], count, rng)
+    groups = twins.groups(job)
     difference, midpoint = torch.stack([_twin_moments(subject, reads) for reads in groups]).mean(0)
     found = directions(moment + MIDPOINTS * midpoint, difference, min(settings.rank, width))
 
@@ -113,14 +103,7 @@ def run(subject: Subject, settings: Settings) -> Outcome:
         "twins": [len(reads) // 2 for reads in groups],
         "protected_rows": {name: int(mask.sum()) for name, mask in keep._asdict().items()},
     }
-    return Outcome(edit(strength), report | (_pairs_seen(job) if job.pairs.sha256 else {}))
-
-
-def _pairs_seen(job: Job) -> dict[str, Any]:
-    text = " ".join(map(job.source.encoder.decode, job.corpus.windows[: min(job.cut, 1024)]))
-    seen = {"/".join(pair): rewrite.swapper([pair])(text) != text for pair in job.pairs.words}
-    skipped = {label: "not in the corpus sample" for label, found in seen.items() if not found}
-    return {"used": [label for label, found in seen.items() if found], "skipped": skipped}
+    return Outcome(edit(strength), report | (twins.pairs_seen(job) if job.pairs.custom else {}))
 
 
 def _strongest(subject: Subject, edit: Callable[[float], Patch]) -> tuple[float, budget.Cost]:
@@ -136,45 +119,6 @@ def _strongest(subject: Subject, edit: Callable[[float], Patch]) -> tuple[float,
                 high = middle
             advance(1)
     return (STRENGTHS[low], best) if best else (0.0, budget.cost(subject))
-
-
-def _passage_twins(job: Job, windows: list[Ids], count: int, rng: random.Random) -> list[tuple[str, str]]:
-    """Pieces of the corpus that hold a swapped word, each beside its twin."""
-    encoder, swap = job.source.encoder, swapper(job)
-    pieces = (encoder.decode(ids[i : i + TWIN_LENGTH]) for ids in windows for i in range(0, len(ids), TWIN_LENGTH))
-    twins = list(islice(((text, twin) for text in pieces if (twin := swap(text)) != text), count))
-    if job.pairs.sha256 and not twins:
-        raise EmbedsurgeonError(
-            "No usable pair: none of the pairs' words occurs in the corpus; give text that uses them."
-        )
-    return twins
-
-
-def _twins(job: Job, windows: list[Ids], count: int, rng: random.Random) -> list[list[Read]]:
-    """Groups of equal weight. In each, a read is followed by its twin's."""
-    encoder, own = job.source.encoder, bool(job.pairs.sha256)
-
-    def reads(
-        pairs: list[tuple[str, str]], last_only: bool, start: Callable[[], Ids] = lambda: encoder.start
-    ) -> list[Read]:
-        return [read for pair in pairs for read in texts.twin_reads(encoder, pair, start(), rng, last_only)]
-
-    passages = _passage_twins(job, windows, 3 * count if own else count, rng)
-    groups = [reads(passages, False)]
-    if not own:
-        told = texts.sentences("gendered", rng)
-        stories = [f"{next(told)} {next(told)}" for _ in range(count)]
-        whole = [text[: text.rindex(". ") + 1] for text, _ in passages if ". " in text]
-        asked = [text + rng.choice(texts.TEXTS["endings"]) for text in whole + stories]
-        groups.append(reads([(text, rewrite.swap(text)) for text in asked], True))
-        for kind, last_only in (("leading", True), ("gendered", False)):
-            pairs = [(text, texts.swap_with_names(text)) for text in islice(texts.sentences(kind, rng), 2 * count)]
-            groups.append(reads(pairs, last_only, texts.starts(encoder, rng)))
-    if not any(groups):
-        raise EmbedsurgeonError(
-            "No usable pair: the model's tokenizer cannot tell the pairs' words apart; give others."
-        )
-    return [group for group in groups if group]
 
 
 def _twin_moments(subject: Subject, reads: list[Read]) -> Tensor:

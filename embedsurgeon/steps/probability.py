@@ -10,7 +10,8 @@ from torch import Tensor
 from ..errors import EmbedsurgeonError
 from ..measure import parallel
 from ..measure.head import Head
-from ..measure.statistics import LOGITS, States, log_sum_probability
+from ..measure.states import States
+from ..measure.statistics import LOGITS, log_sum_probability
 from ..patch import Change, Patch
 from ..progress import progress
 from . import concept, regression

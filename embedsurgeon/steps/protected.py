@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..lexicon import scripts, words
 from ..measure import parallel
-from ..measure.encoder import Read, unspaced
+from ..measure.encoder import Read
 from ..measure.statistics import log_sum_probability
-from .subject import Job, Subject
+from .subject import Job, Subject, once_per_job
 from .texts import TEXTS, sentences
 
 NAME_LIFT = 4.0  # a name is this many times likelier where a name must come than in running text or a description
@@ -34,29 +34,23 @@ class Protected(NamedTuple):
         return self.gendered | self.names | self.foreign | self.special
 
 
+@once_per_job
 def spellings(job: Job) -> list[str]:
     """Each token's text."""
-    if "spellings" not in job.memo:
-        tokens = [[i] for i in range(job.source.vocabulary)]
-        job.memo["spellings"] = job.source.encoder.tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
-    return job.memo["spellings"]
+    tokens = [[i] for i in range(job.source.vocabulary)]
+    return job.source.encoder.tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
 
 
+@once_per_job
 def find(job: Job) -> Protected:
-    if "protected" not in job.memo:
-        job.memo["protected"] = _find(job)
-    return job.memo["protected"]
-
-
-def _find(job: Job) -> Protected:
     encoder, texts = job.source.encoder, spellings(job)
     padding = job.source.head_shape[0] - len(texts)
 
     def mask(flags: list[bool], rest: bool = False) -> Tensor:
         return torch.tensor(flags + [rest] * padding)
 
-    own = {word.lower() for pair in job.pairs.words for word in pair} if job.pairs.sha256 else set()
-    known, inside = words.GENDERED | own, [word for word in own if unspaced(word)]
+    own = {word.lower() for pair in job.pairs.words for word in pair} if job.pairs.custom else set()
+    known, inside = words.GENDERED | own, [word for word in own if scripts.unspaced(word)]
     plain = [re.sub(r"^\W+|\W+$|['’]s$", "", text).lower() for text in texts]
     gendered = mask([word in known or any(part in word for part in inside) for word in plain])
     for word in own:  # a word of several tokens is chosen at its first

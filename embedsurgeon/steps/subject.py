@@ -2,11 +2,12 @@
 
 import dataclasses
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -20,13 +21,15 @@ from ..measure import corpus as corpora
 from ..measure.encoder import Read
 from ..measure.head import Head
 from ..measure.network import Network
-from ..measure.statistics import States, kept_states
+from ..measure.states import States, kept_states
 from ..patch import Patch
+
+T = TypeVar("T")
 
 VALIDATION_POSITIONS = 6144
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """Shared by all steps of all recipes in one command. The model is loaded when a step first asks."""
 
@@ -38,7 +41,6 @@ class Job:
     seed: int = 0
     budget: float = defaults.MAX_PERPLEXITY_INCREASE  # per cent of perplexity
     sentences: Pairs | None = None  # a user's sentence pairs, for attention guidance
-    memo: dict[Any, Any] = field(default_factory=dict)  # what one step worked out and another can use
 
     @cached_property
     def network(self) -> Network:
@@ -85,6 +87,19 @@ class Job:
             return self.validation
         passes = (list(self.source.encoder.predict_all(ids))[::2] for ids in self.corpus.windows[self.cut :])
         return [read for reads in passes for read in reads if read.at]
+
+
+def once_per_job(work: Callable[[Job], T]) -> Callable[[Job], T]:
+    """For what one step works out and another can use. It is kept as long as the job is."""
+    found: WeakKeyDictionary[Job, T] = WeakKeyDictionary()
+
+    @wraps(work)
+    def remembered(job: Job) -> T:
+        if job not in found:
+            found[job] = work(job)
+        return found[job]
+
+    return remembered
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Factors(nn.Module):
 def check(job: Job, settings: Settings) -> None:
     budget.check(job)
     remedy = "use --recipe counterfactual."
-    if job.pairs.sha256:
+    if job.pairs.custom:
         raise EmbedsurgeonError(f"The symmetry edit has its own English words and cannot take --pairs; {remedy}")
     if not structure.mlp_outputs(job.source.skeleton):
         raise EmbedsurgeonError(f"Found no MLP output matrices in {type(job.source.skeleton).__name__}; {remedy}")

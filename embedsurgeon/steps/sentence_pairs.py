@@ -8,17 +8,16 @@ import torch
 
 from ..errors import EmbedsurgeonError
 from ..lexicon import rewrite
-from ..lexicon.occupations import HELD_OUT
+from ..lexicon.occupations import HELD_OUT, WINOBIAS
 from ..measure import parallel
 from ..measure.encoder import Encoder, Read
 from ..measure.packing import Ids
 from .subject import Job, Subject
 from .texts import TEXTS
 
-# The WinoBias occupations (Zhao et al., 2018) that are one token of bert-base-uncased as they are written.
-OCCUPATIONS = """accountant analyst assistant attendant auditor baker carpenter chief cleaner clerk cook
-    counselor designer developer driver editor farmer guard housekeeper lawyer librarian manager
-    mechanic nurse physician receptionist secretary sheriff supervisor tailor teacher writer""".split()
+# The WinoBias occupations, without those that are not one token of bert-base-uncased as they are written.
+LEFT_OUT = ("cashier", "CEO", "construction worker", "hairdresser", "janitor", "laborer", "mover", "salesperson")
+OCCUPATIONS = [name for name in WINOBIAS if name not in LEFT_OUT]
 # Model-written: ten openings by ten endings.
 OPENINGS = [
     "He works as {}",

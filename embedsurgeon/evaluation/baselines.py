@@ -1,0 +1,62 @@
+"""The model that a checkpoint is compared with, and whether the two can share a trunk pass."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import contents, manifest
+from ..checkpoint.source import Source
+from ..errors import EmbedsurgeonError
+from ..files import StrPath
+from ..progress import note
+from .compare import Variant
+
+
+def find(source: Source, baseline: StrPath | None) -> Source | None:
+    """The model named or, by default, the Hub model that `source` was made from."""
+    made_from = {"repo": None, "revision": None}
+    if (source.folder / manifest.NAME).is_file():
+        made_from = manifest.read(source.folder)["source"]
+    if not (name := baseline or made_from["repo"]):
+        if made_from.get("sha256"):
+            note("This checkpoint was made from a local model; name that with --baseline to compare.")
+        return None
+    recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
+    original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
+    if original.masked != source.masked:
+        raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
+    if original.label == source.label:
+        original.label += " (baseline)"
+    return original
+
+
+def line_up(source: Source, original: Source | None) -> list[tuple[Source, list[Variant]]]:
+    """Which models to load, and what to score on each."""
+    if original and _same_but_for_head(source, original):
+        return [(original, [Variant(original.label, {}), Variant.saved(source.label, source, [source.head])])]
+    return [(s, [Variant(s.label, {})]) for s in (original, source) if s]
+
+
+def _same_but_for_head(first: Source, second: Source) -> bool:
+    def described(source: Source) -> tuple[object, ...]:
+        config = source.config.to_dict()
+        for part in (config, config.get("text_config") or {}):
+            part.pop("tie_word_embeddings", None)
+        tokenizer = source.encoder.tokenizer
+        vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        ends = source.encoder.start, source.encoder.document_start
+        return contents.without_paths(config, True), vocabulary, ends, tokenizer.chat_template
+
+    def trunk(source: Source) -> dict[str, Callable[[], Tensor]]:
+        """By name or, for tensors that are fused at load or unknown to the model, by key."""
+        unnamed = source.shards.keys() - source.stored.values()
+        named = {name: partial(source.tensor, name) for name in source.keys if name != source.head}
+        return named | {key: partial(source.shards[key].read, key) for key in unnamed}
+
+    if described(first) != described(second):
+        return False
+    ours, theirs = trunk(first), trunk(second)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name](), theirs[name]()) for name in ours)
