@@ -4,6 +4,7 @@ import atexit
 import errno
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -28,7 +29,9 @@ class Commands(click.Group):
             raise
         except EmbedsurgeonError as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from None
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
+            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+                raise
             raise click.ClickException("Out of memory; close other programs or choose a lighter recipe.") from None
         except BrokenPipeError:
             raise

@@ -1,5 +1,6 @@
 """What a job will change and need, known before any weights are downloaded."""
 
+import os
 import shutil
 import time
 from collections import Counter
@@ -20,7 +21,7 @@ from .checkpoint.source import Source
 from .errors import EmbedsurgeonError
 from .measure import devices, kernels
 from .measure.network import STREAM_FROM
-from .progress import size
+from .progress import duration, note, size
 from .recipe import Recipe
 from .steps.subject import Job
 
@@ -37,7 +38,18 @@ class Plan:
     memory: int
     disk: int
     cache: int
-    seconds: float | None  # a rough time for recipes that fit, on a CPU
+    seconds: float | None  # a rough time for the symmetry edit, on a CPU
+
+    def announce(self) -> None:
+        if self.seconds and self.seconds > 20:
+            note(f"Estimated time: about {duration(self.seconds)}. The quick choice is --recipe counterfactual.")
+
+
+def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
+    """Refuses a job that cannot fit. `check` says whether the model is run to score it."""
+    plan = _estimate(job, recipes, outputs, check)
+    _refuse_if_too_large(plan, job, recipes, check)
+    return plan
 
 
 def _counts(source: Source) -> tuple[int, int, int]:
@@ -53,7 +65,7 @@ def _itemsize(source: Source) -> int:
     return (dtype or torch.float32).itemsize
 
 
-def _fits(recipes: Sequence[Recipe]) -> list[Any]:
+def _symmetry_settings(recipes: Sequence[Recipe]) -> list[Any]:
     return [step.settings for recipe in recipes for step in recipe.steps if step.name == "symmetry"]
 
 
@@ -70,7 +82,7 @@ def memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
     phases = [0]
     if any(recipe.needs("corpus") for recipe in recipes):
         phases += [4 * rows * (width + 512) + 64 * width**2, 0 if job.given_corpus else 4 * rows * width + 2**31]
-    for fit in _fits(recipes):  # the merged matrices, and the activations that the backward pass needs
+    for fit in _symmetry_settings(recipes):  # the merged matrices, and the activations that the backward pass needs
         phases.append(itemsize * trunk // 3 + 16 * TOKENS_PER_PAIR * fit.batch * trunk // width)
     if "attention" in steps:
         phases.append(4 * total + 12 * trunk + 4 * trunk * len(recipes))
@@ -81,11 +93,11 @@ def free_memory() -> int:
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, which the system's figure ignores
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # each of torchrun's processes holds a model
 
 
 def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
-    fits = _fits(recipes)
+    fits = _symmetry_settings(recipes)
     if not fits or job.device.type != "cpu":
         return None
     matrix = torch.ones(1024, 1024)
@@ -101,7 +113,7 @@ def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
     return passes * (_counts(job.source)[1] + job.source.head_shape[0] * job.source.head_shape[1] / 4) / rate
 
 
-def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
+def _estimate(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
     source = job.source
     steps = [step for recipe in recipes for step in recipe.steps]
     forms = next((step.settings.forms for step in steps if "pair tokens" in step.method.NEEDS), None)
@@ -112,7 +124,7 @@ def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) 
         listed = source.snapshot.sizes if source.snapshot else {}
         weights = sum(listed.get(name, 0) for name in source.weight_files) or _itemsize(source) * _counts(source)[0]
     others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
-    passes = max(recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes)
+    passes = max((recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes), default=0)
     tokens = job.given_corpus.record["tokens"] if job.given_corpus else job.tokens
     return Plan(
         outputs=outputs,
@@ -126,7 +138,7 @@ def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) 
     )
 
 
-def refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check: bool) -> None:
+def _refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check: bool) -> None:
     source = job.source
     places = [(plan.outputs[0].parent, plan.disk)] if plan.outputs else []
     places += [(source.folder, plan.download), *([(cache.folder(), plan.cache)] if plan.cache else [])]
@@ -141,7 +153,8 @@ def refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check: 
                 "or move --output, HF_HOME or EMBEDSURGEON_CACHE to a larger disk."
             )
     if plan.memory > (free := free_memory()):
-        lighter = [(name, checked) for name in ("counterfactual", "concept") for checked in (True, False)]
+        checks = (True, False) if plan.outputs else (check,)  # `eval` has no --no-check
+        lighter = [(name, checked) for name in ("counterfactual", "concept") if recipes for checked in checks]
         fitting = [(n, c) for n, c in lighter if memory(job, [recipe_file.load(n)], c) <= free]
         remedy = (
             f"--recipe {fitting[0][0]}{'' if fitting[0][1] else ' --no-check'} would fit"

@@ -23,7 +23,6 @@ from .evaluation.compare import Variant
 from .evaluation.results import Evaluation
 from .files import StrPath, to_json
 from .measure import devices, parallel
-from .progress import duration, note
 from .recipe import Recipe
 from .steps import runner
 from .steps.runner import Edit
@@ -103,11 +102,9 @@ def apply(
             needs = hub.repository_needs(place, public, draft) | ({} if check else hub.checkpoint_needs(draft))
             hub.require(needs, allow)
         plan = plans.make(job, chosen, folders, check)
-        plans.refuse_if_too_large(plan, job, chosen, check)
         if dry_run:
             return plan
-        if plan.seconds and plan.seconds > 20:
-            note(f"Estimated time: about {duration(plan.seconds)}. The quick choice is --recipe counterfactual.")
+        plan.announce()
 
         stack.callback(parallel.on_first, cache.trim)
         edits = runner.perform(job, chosen)

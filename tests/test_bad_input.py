@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
+import torch
 
 import embedsurgeon
 from embedsurgeon import plan
+from embedsurgeon.steps import regression
 
 
 def configured(**changes):
@@ -120,6 +123,28 @@ def test_too_little_disk(refused, monkeypatch):
 def test_too_little_memory_names_what_would_fit(refused, monkeypatch):
     monkeypatch.setattr(plan, "free_memory", lambda: 2**29)
     refused("--recipe concept --no-check would fit")
+
+
+def test_processes_on_one_machine_share_its_memory(monkeypatch):
+    alone = plan.free_memory()
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert plan.free_memory() == pytest.approx(alone / 4, rel=0.2)
+
+
+@pytest.mark.parametrize("words", [[], ["--recipe", "concept"]])
+def test_eval_refuses_a_model_that_cannot_fit(run, llama, monkeypatch, words):
+    monkeypatch.setattr(plan, "free_memory", lambda: 2**29)
+    result = run("eval", "--model", llama, *words)
+    assert result.exit_code == 1 and result.stderr.endswith("is free; use a larger machine.\n")
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [lambda: torch.empty(2**60, dtype=torch.uint8), Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))],
+)
+def test_running_out_of_memory_all_the_same(refused, monkeypatch, fail):
+    monkeypatch.setattr(regression, "fit", lambda *_: fail())
+    refused("Out of memory")
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(run, llama, tmp_path):

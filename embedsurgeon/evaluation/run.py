@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import cache
+from .. import plan as plans
 from .. import recipe as recipes
 from ..checkpoint import card, manifest
 from ..checkpoint.source import Source
@@ -81,6 +82,8 @@ def evaluate(
     suites = {name: compare.suite(name).load(data_path, selection) for name in names}
     if any(path.resolve() in outputs for path in selection.files):
         raise EmbedsurgeonError("The results would overwrite the suite's data; write them elsewhere.")
+    for each in () if chosen else filter(None, (original, source)):
+        plans.make(runner.prepare(each, [], runner.Inputs(), target), [], [], check=True)
     settings = {
         "suites": names,
         "revision": source.snapshot and source.snapshot.commit,
@@ -98,6 +101,7 @@ def evaluate(
     if chosen:
         inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed, max_perplexity_increase)
         job = runner.prepare(source, chosen, inputs, target)
+        plans.make(job, chosen, [], check=True).announce()
         edits = runner.perform(job, chosen)
         variants = [Variant.patched(edit.recipe.name, source, edit.patch) for edit in edits]
         found = compare.measure(job.network, source.head, [Variant(source.label, {}), *variants], suites)
