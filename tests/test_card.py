@@ -112,6 +112,9 @@ def test_what_got_worse_comes_before_the_table_and_the_recipe(llama, tmp_path):
         "---",
         "- item",
         "1. item",
+        "> quote",
+        "[a]: http://example.invalid",
+        "[a][b] [c] -> d! ![e] (f)",
     ],
 )
 def test_users_text_stays_text(edited, words):

@@ -18,7 +18,7 @@ SOURCE_CARD = "README.source.md"
 FIGURE = "embedsurgeon-{suite}.png"
 INHERITED = ("license", "license_name", "license_link", "language", "extra_gated_prompt", "extra_gated_fields")
 FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(\n|$)", re.S)
-MARKUP = re.compile(r"[\\`*\[\]<>|&#!~$]|\b_|_\b|(?<=\w):(?=//)|^[-+](?!\d)")
+MARKUP = re.compile(r"[\\`*<|&#~$]|(?<=\])[(\[:]|\b_|_\b|(?<=\w):(?=//)|^[>\[]|^[-+](?!\d)")
 RECIPE_HEADING = "## The recipe"  # in the template; results go above it
 
 

@@ -13,7 +13,7 @@ from ..errors import EmbedsurgeonError
 from ..measure import parallel
 from ..measure.packing import Ids
 from ..patch import Change, Patch
-from ..progress import progress
+from ..progress import counted, progress
 from . import sentence_pairs, structure
 from .sentence_pairs import Chosen, SentencePair
 from .subject import Job, Outcome, Subject
@@ -110,8 +110,9 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     changes, heads, losses = parallel.on_first(lambda: _guide(subject, chosen, settings))
     unusable = len(subject.job.sentences.words) - len(pairs) if subject.job.sentences else 0
     report = {
-        "summary": f"Guided {len(heads)} heads toward the {settings.teacher} teacher on the {settings.side} side of "
-        f"the {len(chosen)} most skewed of {len(pairs):,} sentence pairs. Loss {losses[0]:.3g} -> {losses[-1]:.3g}."
+        "summary": f"Guided {counted(len(heads), 'head')} toward the {settings.teacher} teacher on the "
+        f"{settings.side} side of the {len(chosen)} most skewed of {counted(len(pairs), 'sentence pair')}. "
+        f"The loss went from {losses[0]:.3g} to {losses[-1]:.3g}."
         + (f" Rows skipped as unusable: {unusable}." if unusable else ""),
         "heads": [[layer + 1, head + 1] for layer, head in heads],
         "leans": [lean for _, lean in chosen],  # not the sentences, which may be a user's

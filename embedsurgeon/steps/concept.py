@@ -8,6 +8,7 @@ from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..lexicon.pairs import Forms
 from ..patch import Change, Patch
+from ..progress import counted
 from .subject import Job, Outcome, Subject
 
 NEEDS = {"pair tokens"}
@@ -39,7 +40,7 @@ def run(subject: Subject, settings: Settings) -> Outcome:
     for rows, values in subject.token_rows():
         along[rows] = values @ unit
     report = {
-        "summary": f"Removed the direction that {len(used)} word pairs share from {source.vocabulary:,} rows.",
+        "summary": f"Removed the mean direction of {counted(len(used), 'word pair')} from {source.vocabulary:,} rows.",
         "used": [pair.label for pair in used],
         "skipped": skipped,
     }

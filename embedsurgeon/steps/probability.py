@@ -13,7 +13,7 @@ from ..measure.head import Head
 from ..measure.states import States
 from ..measure.statistics import LOGITS, log_sum_probability
 from ..patch import Change, Patch
-from ..progress import progress
+from ..progress import counted, progress
 from . import concept, regression
 from .subject import Outcome, Subject
 
@@ -49,8 +49,8 @@ def run(subject: Subject, settings: concept.Settings) -> Outcome:
     before, after = _log_ratios(old, new, states, normalisers)
     sizes = [float(ratios[0].abs().mean()) for ratios in (before, after)]
     report = {
-        "summary": f"Levelled {len(used)} pairs: mean |log ratio| {sizes[0]:.2f} -> {sizes[1]:.2f} on the corpus. "
-        f"The fit's R² is {fit.r_squared:.2f}.",
+        "summary": f"Levelled {counted(len(used), 'pair')}: the mean absolute log ratio on the corpus went from "
+        f"{sizes[0]:.2f} to {sizes[1]:.2f}. The fit's R² is {fit.r_squared:.2f}.",
         "used": [pair.label for pair in used],
         "skipped": skipped,
         "r_squared": fit.r_squared,
