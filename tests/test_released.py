@@ -1,0 +1,32 @@
+"""Files that a release wrote, kept unchanged in released/, open whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from embedsurgeon import recipe
+from embedsurgeon.checkpoint import card, manifest
+from embedsurgeon.evaluation import report
+from embedsurgeon.evaluation.results import Evaluation
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("manifest-*.json")), ids=lambda path: path.stem)
+def test_a_manifest_gives_its_recipe_and_its_card(path, tmp_path):
+    stored = json.loads(path.read_text())
+    assert manifest.read(path) == stored
+    assert json.loads(json.dumps(recipe.load(path).resolved())) == stored["recipe"]
+    card.write(tmp_path, stored)
+    text = (tmp_path / manifest.CARD).read_text()
+    assert all(card.plain(step["summary"]) in text for step in stored["steps"]) and "| pronoun_gap |" in text
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("results-*.json")), ids=lambda path: path.stem)
+def test_results_give_their_figures_and_their_report(path):
+    stored = json.loads(path.read_text())
+    found = Evaluation.from_json(stored)
+    assert found.to_json() == stored
+    page = report.render(found)
+    assert all(result["metric"] in page for result in stored["results"])
