@@ -99,6 +99,15 @@ def test_probabilities_too_small_for_float32_keep_their_logarithm():
     assert log_sum_probability(head, [states])[0][1] == pytest.approx(-300)
 
 
+def test_probabilities_add_up_over_blocks_of_any_size():
+    generator = torch.Generator().manual_seed(0)
+    weight, states = torch.randn(5000, 8, generator=generator), torch.randn(1300, 8, generator=generator)
+    log_sum, normalisers = log_sum_probability(Head(weight), states.split([3, 1100, 197]))
+    logits = states.double() @ weight.double().T
+    torch.testing.assert_close(log_sum, logits.softmax(1).sum(0).log(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(normalisers.double(), logits.logsumexp(1), atol=1e-4, rtol=0)
+
+
 def test_order_matters_and_the_fit_drops_the_removed_direction(llama, corpus, tmp_path):
     names = ["concept_then_prob", "prob_then_concept"]
     first, second = embedsurgeon.apply(llama, names, tmp_path, corpus=corpus, tokens=1000, check=False)

@@ -41,6 +41,20 @@ def test_scores_equal_a_plain_loop(tmp_path, monkeypatch, family, stream):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # GPT-2 stores its matrices transposed
+def test_gradients_through_streamed_layers_equal_torchs_own(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(networks, "STREAM_FROM", 0)
+    folder = tiny.save(tmp_path, family, dtype=torch.bfloat16)
+    model = tiny.auto(family).from_pretrained(folder, dtype=torch.float32)
+    inputs = model.get_input_embeddings()(torch.arange(5, 25)[None]).detach().requires_grad_()
+    found, expected = (
+        torch.autograd.grad(trunk.base_model(inputs_embeds=inputs)[0][..., 0].sum(), inputs)[0]
+        for trunk in (open_network(folder).model, model)
+    )
+    assert expected.any()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
 def tokens_run(network, work):
     seen = []
     with network.model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel())):
