@@ -20,15 +20,21 @@ def concept(model, pairs, batches):
     head.addr_(head @ g / (g @ g), g, alpha=-1)
 
 
-def prob(model, pairs, batches):
-    import statsmodels.api as sm
-
-    head = model.get_output_embeddings().weight
+@torch.no_grad()
+def averages(model, batches):
     alpha, mean = 0, 0
     for batch in batches:
         output = model(input_ids=batch, output_hidden_states=True, use_cache=False)
         alpha += output.logits.softmax(-1).mean((0, 1)).double() / len(batches)
         mean += output.hidden_states[-1].mean((0, 1)) / len(batches)
+    return alpha, mean
+
+
+def prob(model, pairs, batches):
+    import statsmodels.api as sm
+
+    head = model.get_output_embeddings().weight
+    alpha, mean = averages(model, batches)
     fit = sm.OLS(-alpha.clamp(min=1e-40).log().numpy(), sm.add_constant(head.double().numpy())).fit()
     slopes, p = torch.tensor(fit.params[1:]), torch.tensor(fit.pvalues[1:])
     vector = (slopes.sign() * (1 - p) ** 2).float()

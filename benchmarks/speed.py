@@ -5,39 +5,20 @@ python benchmarks/speed.py DATA SCRATCH [JOB...]
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from timing import generated, timed
 
 HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTIL = "distilbert/distilgpt2"
 FOUR = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
-BEST_BATCH = 4  # sequences of 128 tokens; the job "batch" shows the others
-
-
-def timed(label, *command):
-    """Seconds and peak resident GiB. Anonymous memory, which leaves out mapped files, is sampled (Linux only)."""
-    os.sync()  # so that no command pays for the one before
-    start, anonymous = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
-        watched = psutil.Process(process.pid)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            with suppress(psutil.Error):
-                memory = watched.memory_info()
-                anonymous = max(anonymous, memory.rss - memory.shared)
-            time.sleep(0.01)
-        seconds, peak = time.perf_counter() - start, ended[2].ru_maxrss / 2**20
-        if ended[1]:
-            log.seek(0)
-            sys.exit(f"{label} failed:\n{log.read()[-2000:]}")
-    print(f"{label:58} {seconds:7.2f} s  peak {peak:5.2f} GiB  anonymous {anonymous / 2**30:5.2f} GiB", flush=True)
-    return seconds, peak
+BEST_BATCH = {SMOL: 8, "1.8B": 4}  # sequences of 128 tokens; the job "batch" shows the others
 
 
 class Bench:
@@ -47,24 +28,13 @@ class Bench:
         os.environ["EMBEDSURGEON_CACHE"] = str(work / "cache")
 
     def model(self, name):
-        if name in ("1.8B", "7B") and not (self.scratch / name / "model.safetensors.index.json").exists():
-            subprocess.run([sys.executable, HERE / "shapes.py", name, self.scratch / name], check=True)
-        return self.scratch / name if name in ("1.8B", "7B") else name
+        return generated(name, self.scratch) if name in ("1.8B", "7B") else name
 
     def apply(self, model, recipes, tokens, *options, cold=True):
         if cold:
             shutil.rmtree(self.work / "cache", ignore_errors=True)
-        words = [
-            "--model",
-            self.model(model),
-            "--output",
-            self.work / "out",
-            "--corpus",
-            self.corpus,
-            "--tokens",
-            tokens,
-        ]
-        words += [word for recipe in recipes for word in ("--recipe", recipe)]
+        words = ["--model", self.model(model), "--output", self.work / "out"]
+        words += ["--corpus", self.corpus, "--tokens", tokens, *(f"--recipe={recipe}" for recipe in recipes)]
         label = (
             f"{Path(model).name} {Path(recipes[0]).stem if len(recipes) == 1 else 'four'} {tokens} {' '.join(options)}"
         )
@@ -72,22 +42,48 @@ class Bench:
         shutil.rmtree(self.work / "out")
         return found
 
-    def plain(self, model, recipes, tokens, batch=BEST_BATCH):
-        words = [self.model(model), self.work / "out", self.corpus, tokens, batch, *recipes]
-        found = timed(f"  plain script, batch {batch}", HERE / "plain.py", *words)
+    def plain(self, model, recipes, tokens):
+        words = [self.model(model), self.work / "out", self.corpus, tokens, BEST_BATCH[model], *recipes]
+        found = timed(f"  plain script, batch {BEST_BATCH[model]}", HERE / "plain.py", *words)
         shutil.rmtree(self.work / "out")
         return found
 
-    def versus(self, model, recipes, tokens):
-        ours, plain = (
-            self.apply(model, recipes, tokens, "--no-check", "--device=cpu"),
-            self.plain(model, recipes, tokens),
+    def versus(self, model, recipes, tokens, runs=1):
+        """Short jobs are noisy, so they run in turn several times."""
+        speeds, memories = [], []
+        for _ in range(runs):
+            ours = self.apply(model, recipes, tokens, "--no-check", "--device=cpu")
+            plain = self.plain(model, recipes, tokens)
+            speeds.append(plain[0] / ours[0])
+            memories.append(ours[1] / plain[1])
+        print(
+            f"  => {statistics.median(speeds):.2f} times the speed ({min(speeds):.2f} to {max(speeds):.2f}), "
+            f"{statistics.median(memories):.2f} of the memory",
+            flush=True,
         )
-        print(f"  => {plain[0] / ours[0]:.2f} times the speed, {ours[1] / plain[1]:.2f} of the memory", flush=True)
 
 
-def corpus_pass(bench):
-    """The pass's matrix-product rate, against the best of a large product through torch and through oneDNN."""
+def batch_sizes(bench):
+    """The baseline's corpus pass alone, which is all that its batch size changes."""
+    import plain
+    import torch
+
+    for name in BEST_BATCH:
+        model = plain.AutoModelForCausalLM.from_pretrained(bench.model(name), dtype=torch.float32)
+        ids = torch.randint(40_000, (16, plain.LENGTH))
+        plain.averages(model, [ids[:1]])
+        for size in (1, 2, 4, 8, 16):
+            start = time.perf_counter()
+            plain.averages(model, ids.split(size))
+            print(f"plain script, {name}, batch {size}: {ids.numel() / (time.perf_counter() - start):.0f} tokens/s")
+
+
+def corpus_pass(bench, tokens):
+    """The pass's matrix-product rate, against the best of a large product through torch and through oneDNN.
+
+    It covers the trunk, the head and the softmax. Only the products with weights count as work, and padding does not.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
     import torch
 
     from embedsurgeon import recipe
@@ -103,41 +99,33 @@ def corpus_pass(bench):
 
     matrix = torch.randn(3072, 3072)
     source = Source(bench.model("1.8B"))
-    job = runner.prepare(source, [recipe.load("prob")], runner.Inputs(bench.corpus, 4096), torch.device("cpu"))
+    job = runner.prepare(source, [recipe.load("prob")], runner.Inputs(bench.corpus, tokens), torch.device("cpu"))
     subject = Subject(job)
     assert job.network.tree_limit >= 0 and job.fingerprint  # loaded and hashed before the clock starts
-    limits = [max(rate(product) for _ in range(5)) for product in (torch.mm, kernels.linear)]
+    limits = [max(rate(product) for _ in range(10)) for product in (torch.mm, kernels.linear)]
     start = time.perf_counter()
     states = subject.states(job.reads)
     probability.measure(subject.head(torch.float32), states)
     weights = source.skeleton.num_parameters() - source.skeleton.get_input_embeddings().weight.numel()
     found = 2 * weights * len(states) / (time.perf_counter() - start) / 1e9
     print(
-        f"corpus pass: {found:.0f} GFLOP/s, {found / max(limits):.0%} of the best; "
+        f"corpus pass, {tokens} tokens: {found:.0f} GFLOP/s, {found / max(limits):.0%} of the best; "
         f"torch.mm {limits[0]:.0f}, oneDNN {limits[1]:.0f}"
     )
 
 
 def four(bench):
-    bench.versus(SMOL, FOUR, 8192)
+    bench.versus(SMOL, FOUR, 8192, 3)
     bench.apply(SMOL, ["prob"], 8192, "--no-check", cold=False)
     bench.apply(SMOL, ["prob"], 8192, "--check", cold=False)
 
 
 def growth(bench):
     for tokens in (8192, 81_920):
-        bench.apply("distilbert/distilgpt2", ["prob"], tokens, "--no-check")
-    for limit in (40, 400):
+        bench.apply(DISTIL, ["prob"], tokens, "--no-check")
+    for limit in (100, 1000):
         suite = ["--suite", "perplexity", "--data", bench.data / "wikitext2" / "valid.txt", "--limit", limit]
-        timed(
-            f"eval perplexity, {limit} passages",
-            "-m",
-            "embedsurgeon",
-            "eval",
-            "--model",
-            "distilbert/distilgpt2",
-            *suite,
-        )
+        timed(f"eval perplexity, {limit} passages", "-m", "embedsurgeon", "eval", f"--model={DISTIL}", *suite)
 
 
 def short_balanced(bench):
@@ -159,12 +147,13 @@ def gpu(bench):
 
 JOBS = {
     "start": lambda _: [timed(words, "-m", "embedsurgeon", words) for words in ("--help", "recipes")],
-    "batch": lambda bench: [bench.plain(SMOL, ["prob"], 4096, batch) for batch in (1, 4, 16)],
-    "concept": lambda bench: bench.versus("1.8B", ["concept"], 4096),
+    "batch": batch_sizes,
+    "concept": lambda bench: bench.versus("1.8B", ["concept"], 4096, 5),
     "4k": lambda bench: bench.versus("1.8B", ["concept_then_prob"], 4096),
     "32k": lambda bench: bench.versus("1.8B", ["concept_then_prob"], 32_768),
     "four": four,
-    "pass": corpus_pass,
+    "pass-4k": lambda bench: corpus_pass(bench, 4096),
+    "pass-32k": lambda bench: corpus_pass(bench, 32_768),
     "growth": growth,
     "7B-prob": lambda bench: bench.apply("7B", ["concept_then_prob"], 512, "--check", "--device=cpu"),
     "7B-counterfactual": lambda bench: bench.apply("7B", ["counterfactual"], 512, "--check", "--device=cpu"),
@@ -175,6 +164,10 @@ JOBS = {
 if __name__ == "__main__":
     data, scratch = map(Path, sys.argv[1:3])
     scratch.mkdir(parents=True, exist_ok=True)
-    for job in sys.argv[3:] or [job for job in JOBS if job != "gpu"]:
+    jobs = sys.argv[3:] or [job for job in JOBS if job != "gpu"]
+    if len(jobs) == 1:
         with tempfile.TemporaryDirectory(dir=scratch) as work:
-            JOBS[job](Bench(data, scratch, Path(work)))
+            JOBS[jobs[0]](Bench(data, scratch, Path(work)))
+    else:  # a process each, so that no job inherits another's memory or settings
+        for job in jobs:
+            subprocess.run([sys.executable, __file__, data, scratch, job], check=True)
