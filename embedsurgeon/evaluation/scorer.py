@@ -33,13 +33,16 @@ class Scorer:
     def _totals(self, reads: Iterable[Read], advance: Callable[[float], None] | None) -> np.ndarray:
         parts = [np.zeros((len(self.heads), 0))]
         for chunk in chunks(reads):  # so that memory does not grow with the number of texts
-            mine = parallel.share(chunk)
-            states, at = self.network.states(mine, advance, len(chunk))
-            targets = torch.tensor([token for read in mine for token in read.targets], dtype=torch.long)
-            owner = np.repeat(np.arange(len(mine)), np.array([len(read.at) for read in mine], dtype=int))
-            scores = (head.log_probs(states, at, targets).cpu().numpy() for head in self.heads)
-            parts += parallel.gather(np.stack([np.bincount(owner, row, len(mine)) for row in scores]))
+            parts += parallel.gather(self._share_of(chunk, advance))
         return np.concatenate(parts, 1)
+
+    def _share_of(self, chunk: list[Read], advance: Callable[[float], None] | None) -> np.ndarray:
+        mine = parallel.share(chunk)
+        states, at = self.network.states(mine, advance, len(chunk))
+        targets = torch.tensor([token for read in mine for token in read.targets], dtype=torch.long)
+        owner = np.repeat(np.arange(len(mine)), np.array([len(read.at) for read in mine], dtype=int))
+        scores = (head.log_probs(states, at, targets).cpu().numpy() for head in self.heads)
+        return np.stack([np.bincount(owner, row, len(mine)) for row in scores])
 
     def sums(self, groups: Iterable[Iterable[Read]], count: int, label: str) -> tuple[np.ndarray, np.ndarray]:
         """[heads, count]: the totals of each group of reads, added up. And [count]: how many tokens each scored."""

@@ -134,7 +134,9 @@ class Network:
             wanted.setdefault(read.ids, set()).update(read.at)
         rows = pack(wanted, tree_limit, causal=not self.encoder.masked)
         work = sum(len(row.tokens) for row in rows)
-        kept = [torch.empty(0, self.head.weight.shape[1], device=self.device)]
+        # One allocation, since pieces that outlive their batch would fragment the heap.
+        most = min(work, sum(map(len, wanted.values())))
+        kept = torch.empty(most, self.head.weight.shape[1], device=self.device)
         found: dict[tuple[int, ...], dict[int, int]] = {}
         count = 0
         for batch in batches(rows, self.batch_tokens, tree_limit):
@@ -144,12 +146,12 @@ class Network:
                 first = i * states.shape[1]
                 for ids, path in row.paths.items():
                     found[ids] = {p: slots.setdefault(first + path[p], count + len(slots)) for p in sorted(wanted[ids])}
-            kept.append(states.flatten(0, 1)[list(slots)].to(self.device, torch.float32))
+            kept[count : count + len(slots)] = states.flatten(0, 1)[list(slots)].to(kept)
             count += len(slots)
             if advance:
                 advance(sum(len(row.tokens) for row in batch) / work)
         index = [found[read.ids][p] for read in reads for p in read.at]
-        return torch.cat(kept), torch.tensor(index, dtype=torch.long, device=self.device)
+        return kept[:count], torch.tensor(index, dtype=torch.long, device=self.device)
 
     def _inputs(self, batch: list[Row]) -> dict[str, Any]:
         length = len(batch[0].tokens)

@@ -76,7 +76,8 @@ def kept_states(
             with progress(label, len(reads)) as advance:
                 for chunk in chunks(reads):
                     distinct, index = network.states(chunk, advance, len(chunk))
-                    file.write(distinct[index].cpu().numpy().data)
+                    file.writelines(distinct[part].cpu().numpy().data for part in index.split(1024) if len(part))
+                    del distinct  # before the next chunk's are made
             file.flush()
             os.fsync(file.fileno())
     return states
