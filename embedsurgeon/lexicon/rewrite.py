@@ -153,20 +153,26 @@ def without(text: str, nouns: Iterable[str]) -> str:
     return re.sub(rf"\b(an? )?({choices})(s)?\b", replace, text, flags=re.I)
 
 
+def finder(wanted: Iterable[str]) -> re.Pattern[str]:
+    """Matches these words in any letter case, longest first. In scripts without spaces a word may stand anywhere."""
+    endings: dict[str, list[str]] = {}  # by first letter, so that a long list is not tried word by word
+    for word in sorted(wanted, key=len, reverse=True):
+        endings.setdefault(word[0], []).append(re.escape(word[1:]))
+    spaced, anywhere = (
+        "|".join(f"{re.escape(c)}(?:{'|'.join(rest)})" for c, rest in endings.items() if unspaced(c) == side) or "(?!)"
+        for side in (False, True)
+    )
+    letter = rf"[^\W{UNSPACED}]"
+    return re.compile(rf"(?<!{letter})(?:{spaced})(?!{letter})|{anywhere}", re.I)
+
+
 def swapper(pairs: Iterable[tuple[str, str]]) -> Callable[[str], str]:
-    """Swaps each word for its partner, keeping capitals. In scripts without spaces a word may stand anywhere."""
+    """Swaps each word for its partner, keeping capitals."""
     partner: dict[str, str] = {}
     for first, second in pairs:
         partner.setdefault(first.lower(), second)
         partner.setdefault(second.lower(), first)
-    letter = rf"[^\W{UNSPACED}]"
-    pattern = re.compile(
-        "|".join(
-            re.escape(word) if unspaced(word) else rf"(?<!{letter}){re.escape(word)}(?!{letter})"
-            for word in sorted(partner, key=len, reverse=True)
-        ),
-        re.I,
-    )
+    pattern = finder(partner)
 
     def replace(match: re.Match[str]) -> str:
         other = partner.get(match[0].lower(), match[0])

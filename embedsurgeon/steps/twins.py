@@ -59,6 +59,8 @@ def groups(job: Job) -> list[list[Read]]:
 def pairs_seen(job: Job) -> dict[str, Any]:
     """Which of a user's pairs the corpus uses, for the report."""
     text = " ".join(map(job.source.encoder.decode, job.corpus.windows[: min(job.cut, 1024)]))
-    seen = {"/".join(pair): rewrite.swapper([pair])(text) != text for pair in job.pairs.words}
+    pattern = rewrite.finder({word.lower() for pair in job.pairs.words for word in pair})
+    occurring = {word.lower() for word in pattern.findall(text)}
+    seen = {"/".join(pair): any(word.lower() in occurring for word in pair) for pair in job.pairs.words}
     skipped = {label: "not in the corpus sample" for label, found in seen.items() if not found}
     return {"used": [label for label, found in seen.items() if found], "skipped": skipped}
