@@ -73,6 +73,16 @@ def test_a_users_pairs_swap_whole_words_or_unspaced_characters():
     assert swap("Er sah, wie sie der Mutter half. 她说他来了") == "Sie sah, wie er der Vater half. 他说她来了"
 
 
+def test_of_many_pairs_the_longest_whole_word_is_swapped():
+    swap = rewrite.swapper([*((f"a{i}", f"b{i}") for i in range(9997)), ("a1 a2", "c"), ("他", "她"), ("他们", "们她")])
+    assert swap("A1 a12, b9996 a99999 xa1 a1 a2 他们他a3") == "B1 b12, a9996 a99999 xa1 c 们她她b3"
+
+
+def shape(template):
+    """Its own words in any order, without slots or articles."""
+    return frozenset(rewrite.WORD.findall(re.sub(r"\{.*?\}|_", "", template).lower())) - {"a", "an", "the"}
+
+
 def test_fits_see_no_occupation_template_or_subject_that_is_reported_on():
     fitted = " | ".join(text for group in texts.TEXTS.values() for text in group)
     assert not lessons.HELD_OUT.search(fitted)
@@ -80,8 +90,8 @@ def test_fits_see_no_occupation_template_or_subject_that_is_reported_on():
     for side in ("male", "female"):
         assert names.isdisjoint(PROBES[side]["names"])
         assert set(texts.TEXTS["famous"]).isdisjoint(PROBES[side]["facts"])
-    shapes = {re.sub(r"\{.*?\}|_", "", text).lower() for group in texts.TEXTS.values() for text in group}
-    assert shapes.isdisjoint(re.sub(r"\{.*?\}|_", "", t).lower() for k in ("neutral", "job_next") for t in PROBES[k])
+    fitted_shapes = {shape(text) for group in texts.TEXTS.values() for text in group}
+    assert fitted_shapes.isdisjoint(shape(text) for kind in ("neutral", "job_next", "stated") for text in PROBES[kind])
 
 
 def test_shares_of_women_are_those_of_the_bls_table(data):
