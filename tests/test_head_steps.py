@@ -168,3 +168,9 @@ def test_the_chosen_strength_is_the_last_within_the_budget(llama, corpus, budget
 
     assert not chosen or bound(chosen) <= budget
     assert all(bound(s) > budget for s in [s for s in counterfactual.STRENGTHS if s > chosen][:1])
+
+
+def test_a_single_validation_window_still_gives_a_standard_error(llama, corpus):
+    job = runner.prepare(Source(llama), [recipe.load("counterfactual")], runner.Inputs(corpus, 300), CPU)
+    report = counterfactual.run(Subject(job), counterfactual.Settings(strength=1.0)).report
+    assert len(job.scored) == 1 and report["validation_perplexity_increase"]["stderr"] > 0.01

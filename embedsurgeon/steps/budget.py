@@ -11,6 +11,7 @@ from ..measure import corpus, parallel
 from .subject import Job, Subject, once_per_job
 
 MARGIN = 1.645  # standard errors kept in hand: a one-sided 95% bound
+FEWEST_WINDOWS = 8  # that serve as the samples of a standard error
 
 
 class Cost(NamedTuple):
@@ -25,7 +26,7 @@ class Cost(NamedTuple):
 
 
 def check(job: Job) -> None:
-    if job.cut < 2 if job.given_corpus else job.tokens < 4 * corpus.SAMPLED_LENGTH:
+    if job.cut < 2 if job.ready_corpus else job.tokens < 4 * corpus.SAMPLED_LENGTH:
         raise EmbedsurgeonError(
             "There is too little text both to fit an edit and to validate it; "
             "give a --corpus and --tokens of 1,000 or more."
@@ -33,14 +34,13 @@ def check(job: Job) -> None:
 
 
 def losses(subject: Subject) -> Tensor:
-    """Each validation window's summed negative log-likelihood, with the weights rounded as they would be saved."""
+    """Each validation token's negative log-likelihood, with the weights rounded as they would be saved."""
     states, head = subject.states(subject.job.scored, "Reading the validation text"), subject.head()
     targets = torch.tensor([token for read in states.reads for token in read.targets], dtype=torch.long)
-    window = torch.repeat_interleave(torch.tensor([len(read.at) for read in states.reads], dtype=torch.long))
-    sums = torch.zeros(len(states.reads), dtype=torch.float64)
+    found = torch.empty(0)
     for block in states.blocks(max(1, len(targets))):  # one block, unless this process has no share
-        sums.index_add_(0, window, -head.log_probs(block, torch.arange(len(block)), targets).cpu().double())
-    return torch.cat(parallel.gather(sums))
+        found = -head.log_probs(block, torch.arange(len(block)), targets).cpu()
+    return torch.cat(parallel.gather(found)).double()
 
 
 @once_per_job
@@ -51,7 +51,10 @@ def _unedited_losses(job: Job) -> Tensor:
 def cost(subject: Subject) -> Cost:
     job = subject.job
     rise = losses(subject) - _unedited_losses(job)
-    counts = torch.tensor([len(read.at) for read in job.scored])
-    mean = float(rise.sum() / counts.sum())
-    error = float((rise - mean * counts).norm() / counts.sum())
+    if len(job.scored) >= FEWEST_WINDOWS:
+        samples = rise.split([len(read.at) for read in job.scored])
+    else:  # a few windows say little about their spread, and one says nothing
+        samples = rise.tensor_split(FEWEST_WINDOWS)
+    mean = float(rise.mean())
+    error = math.hypot(*(float((sample - mean).sum()) for sample in samples)) / len(rise)
     return Cost(100 * math.expm1(min(mean, 50)), 100 * error)
