@@ -67,7 +67,7 @@ def main(data, results, model, paper=False):
             scorer = Scorer(network, list(heads.values()))
             whole = paper and trunk == "none"
             suites = {
-                "probes": probes.run(scorer, True),
+                "probes": probes.run(scorer, probes.FULL),
                 "bios": bios.run(scorer, biographies) if whole else map(Findings, bios.with_twins(scorer, biographies)),
                 "stereoset": stereoset.run(scorer, items),
                 "perplexity": perplexity.run(scorer, text),

@@ -1,17 +1,23 @@
 """A bounded cache on disk. An entry's name is a hash of all that decides its content, so none can go stale."""
 
+import math
 import os
 import shutil
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from . import __version__
 from .errors import EmbedsurgeonError
 from .files import value_hash
 
 DEFAULT_GIB = 8
-ABANDONED = 2 * 24 * 3600  # seconds
+RUNNING = "running-"  # then the time at which the job began
+SLACK = 3  # seconds, since file times are coarse
 
 
 def folder() -> Path:
@@ -37,18 +43,45 @@ def limit() -> float:
         raise EmbedsurgeonError("EMBEDSURGEON_CACHE_GIB is not a number; set it to a size such as 8.") from None
 
 
-def trim() -> None:
-    """Removes the least recently used entries until the rest fit the limit."""
+@contextmanager
+def in_use() -> Iterator[None]:
+    """Keeps other jobs from trimming what this one touches, and trims when it ends."""
+    room = limit()
+    mark = folder() / f"{RUNNING}{time.time():.0f}-{uuid.uuid4().hex[:8]}"
+    try:
+        with FileLock(mark):
+            yield
+    finally:
+        mark.unlink(missing_ok=True)
+        _trim(room)
+
+
+def _oldest_start() -> float:
+    """Of the jobs that are running. A killed job's mark is no longer locked."""
+    starts = [math.inf]
+    for mark in folder().glob(RUNNING + "*"):
+        try:
+            with FileLock(mark, timeout=0):
+                pass
+            mark.unlink(missing_ok=True)
+        except Timeout:
+            starts.append(int(mark.name.split("-")[1]) - SLACK)
+    return min(starts)
+
+
+def _trim(room: float) -> None:
+    """Removes the least recently used entries until the rest fit, but none that a running job may need."""
     found = []
     for path in folder().iterdir():
         with suppress(FileNotFoundError):  # another process may be trimming too
             status = path.stat()
             found.append((status.st_mtime, status.st_size, path))
-    room = limit()
+    spared_from = _oldest_start()  # after the listing, so that no job can have begun unseen
     for touched, used, path in sorted(found, reverse=True):
-        if path.is_dir():  # the copy of a model in memory: in use, or left by a killed run
-            if time.time() - touched > ABANDONED:
-                shutil.rmtree(path, ignore_errors=True)
+        if touched >= spared_from or path.name.startswith(RUNNING):
+            continue
+        if path.is_dir():  # the copy of a model in memory, left by a killed run
+            shutil.rmtree(path, ignore_errors=True)
         elif used <= room:
             room -= used
         else:

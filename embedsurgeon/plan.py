@@ -52,17 +52,11 @@ def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) 
     return plan
 
 
-def _counts(source: Source) -> tuple[int, int, int]:
-    """Parameters in all, in the trunk's matrix products, and in stacked experts, which transformers copies at load."""
+def _trunk_size(source: Source) -> int:
+    """Parameters outside the embedding and the head."""
     model = source.skeleton
     tables = {id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings())}
-    trunk = [p for p in model.parameters() if id(p) not in tables]
-    return model.num_parameters(), sum(p.numel() for p in trunk), sum(p.numel() for p in trunk if p.ndim > 2)
-
-
-def _itemsize(source: Source) -> int:
-    dtype = source.spec(source.head).dtype if source.downloaded else source.config.dtype
-    return (dtype or torch.float32).itemsize
+    return sum(p.numel() for p in model.parameters() if id(p) not in tables)
 
 
 def _symmetry_settings(recipes: Sequence[Recipe]) -> list[Any]:
@@ -72,16 +66,19 @@ def _symmetry_settings(recipes: Sequence[Recipe]) -> list[Any]:
 def memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
     """Anonymous memory beyond the libraries' own. Mapped weights are left out: the system drops them as it needs."""
     source = job.source
-    (rows, width), (total, trunk, stacked), itemsize = source.head_shape, _counts(source), _itemsize(source)
-    needed = WORKING // 2 + itemsize * (rows * width + stacked)
+    (rows, width), itemsize = source.head_shape, source.dtype.itemsize
+    total, trunk = source.skeleton.num_parameters(), _trunk_size(source)
+    needed = WORKING // 2 + itemsize * (rows * width + source.stacked)
     steps = {step.name for recipe in recipes for step in recipe.steps}
-    if job.device.type != "cpu" or not (check or any(recipe.needs("model") for recipe in recipes)):
+    if job.device.type != "cpu":  # an edited trunk's original matrices wait on the host
+        return needed + any(recipe.needs("training") for recipe in recipes) * itemsize * trunk // 3
+    if not (check or any(recipe.needs("model") for recipe in recipes)):
         return needed
     layers = source.config.get_text_config().num_hidden_layers
     needed += WORKING + (4 * total if total <= STREAM_FROM else 4 * trunk // layers + 2**18 * width)
     phases = [0]
     if any(recipe.needs("corpus") for recipe in recipes):
-        phases += [4 * rows * (width + 512) + 64 * width**2, 0 if job.given_corpus else 4 * rows * width + 2**31]
+        phases += [4 * rows * (width + 512) + 64 * width**2, 0 if job.ready_corpus else 4 * rows * width + 2**31]
     for fit in _symmetry_settings(recipes):  # the merged matrices, and the activations that the backward pass needs
         phases.append(itemsize * trunk // 3 + 16 * TOKENS_PER_PAIR * fit.batch * trunk // width)
     if "attention" in steps:
@@ -108,24 +105,27 @@ def _seconds(job: Job, recipes: Sequence[Recipe]) -> float | None:
         times.append(time.perf_counter() - start)
     rate = 0.7 * 1024**3 / min(times)  # parameters times tokens a second; small batches fall short of the peak
     passes = sum(3 * fit.steps * fit.batch * TOKENS_PER_PAIR for fit in fits) + job.tokens * (
-        2 if job.given_corpus else 4
+        2 if job.ready_corpus else 4
     )
-    return passes * (_counts(job.source)[1] + job.source.head_shape[0] * job.source.head_shape[1] / 4) / rate
+    return passes * (_trunk_size(job.source) + job.source.head_shape[0] * job.source.head_shape[1] / 4) / rate
 
 
 def _estimate(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
     source = job.source
     steps = [step for recipe in recipes for step in recipe.steps]
     forms = next((step.settings.forms for step in steps if "pair tokens" in step.method.NEEDS), None)
-    head_bytes = _itemsize(source) * source.head_shape[0] * source.head_shape[1]
+    head_bytes = source.dtype.itemsize * source.head_shape[0] * source.head_shape[1]
     if source.downloaded:
         weights = sum((source.folder / name).stat().st_size for name in source.weight_files)
     else:
         listed = source.snapshot.sizes if source.snapshot else {}
-        weights = sum(listed.get(name, 0) for name in source.weight_files) or _itemsize(source) * _counts(source)[0]
+        weights = (
+            sum(listed.get(name, 0) for name in source.weight_files)
+            or source.dtype.itemsize * source.skeleton.num_parameters()
+        )
     others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
     passes = max((recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes), default=0)
-    tokens = job.given_corpus.record["tokens"] if job.given_corpus else job.tokens
+    tokens = job.ready_corpus.record["tokens"] if job.ready_corpus else job.tokens
     return Plan(
         outputs=outputs,
         tensors=list(dict.fromkeys(name for step in steps for name in step.method.tensors(source, step.settings))),
@@ -164,7 +164,5 @@ def _refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check:
         raise EmbedsurgeonError(
             f"This job needs about {size(plan.memory)} of memory and {size(free)} is free; {remedy}."
         )
-    if job.device.type == "cuda" and (check or any(recipe.needs("model") for recipe in recipes)):
-        room = devices.gpu_room(job.device, 4 * source.head_shape[0] * source.head_shape[1])
-        if (needed := _itemsize(source) * _counts(source)[1]) > sum(room.values()):
-            raise devices.too_large(needed, room)
+    if check or any(recipe.needs("model") for recipe in recipes):
+        devices.gpu_room(source, job.device, job.training)

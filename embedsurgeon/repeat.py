@@ -53,7 +53,7 @@ def inputs(earlier: Manifest, given: Inputs) -> Inputs:
 
 
 def confirm(earlier: Manifest, job: Job) -> None:
-    if job.given_corpus and job.given_corpus.record != earlier["corpus"]:
+    if job.ready_corpus and job.ready_corpus.record != earlier["corpus"]:
         raise EmbedsurgeonError(
             f"The corpus now gives other text than in that run; use --recipe {earlier['recipe']['name']} for a new one."
         )

@@ -18,7 +18,7 @@ from .checkpoint.manifest import Manifest
 from .checkpoint.source import Source
 from .checkpoint.verify import verify
 from .errors import EmbedsurgeonError
-from .evaluation import compare
+from .evaluation import compare, probes
 from .evaluation.compare import Variant
 from .evaluation.results import Evaluation
 from .files import StrPath, to_json
@@ -83,9 +83,9 @@ def apply(
     if model is None and not earlier:
         raise EmbedsurgeonError("No model is named; give --model a Hub id or a folder.")
     target = devices.choose(device)
-    place = hub.destination(push, allow) if push else None
+    destination = hub.destination(push, allow) if push else None
 
-    with ExitStack() as stack:
+    with cache.in_use(), ExitStack() as stack:
         if loaded:
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         elif earlier:
@@ -97,16 +97,15 @@ def apply(
         job = runner.prepare(source, chosen, repeat.inputs(earlier, inputs) if earlier else inputs, target)
         if earlier:
             repeat.confirm(earlier, job)
-        if place:
+        if destination:
             draft = {"source": _origin(source), "recipe": chosen[0].resolved(), "check": None}
-            needs = hub.repository_needs(place, public, draft) | ({} if check else hub.checkpoint_needs(draft))
+            needs = hub.repository_needs(destination, public, draft) | ({} if check else hub.checkpoint_needs(draft))
             hub.require(needs, allow)
         plan = plans.make(job, chosen, folders, check)
         if dry_run:
             return plan
         plan.announce()
 
-        stack.callback(parallel.on_first, cache.trim)
         edits = runner.perform(job, chosen)
         records = [_record(job, edit) for edit in edits]
         private = [Path(name).expanduser().resolve() for name in (corpus, pairs, sentences) if name]
@@ -183,6 +182,8 @@ def _save(
 ) -> list[Result]:
     """Writes, verifies and checks every result before any gets its name."""
     source = job.source
+    if source.stacked and job.device.type == "cpu":
+        job.unload()  # verification loads a copy of its own
     with ExitStack() as stack:
         staging = [stack.enter_context(outputs.staged(folder, source.folder, overwrite)) for folder in folders]
         variants = [Variant.patched(edit.recipe.name, source, edit.patch) for edit in edits]
@@ -191,7 +192,7 @@ def _save(
             saved = verify(source, edits[i].patch, folder)
             variants[i] = Variant.saved(variants[i].label, saved, records[i]["changed"])
         if check:
-            found = compare.measure(job.network, source.head, [Variant("", {}), *variants], {"probes": False})
+            found = compare.measure(job.network, source.head, [Variant("", {}), *variants], {"probes": probes.SHORT})
             for record, variant in zip(records, variants, strict=True):
                 evaluation = compare.summarise({"before": found[""], "after": found[variant.label]}, {"short": True})
                 record["check"] = {**evaluation.to_json(), "details": []}

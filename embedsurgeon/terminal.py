@@ -78,16 +78,16 @@ def result(done: "Result") -> None:
         upload(done.upload)
 
 
-def plan(job: "Plan") -> None:
-    say(f"Would write: {', '.join(map(str, job.outputs))}")
-    say(f"Tensors that change ({len(job.tensors)}): {', '.join(job.tensors)}")
-    if job.pairs is not None:
-        say(f"Usable pairs ({len(job.pairs)}): {', '.join(job.pairs)}")
-    say(f"Download: {size(job.download)}")
-    say(f"Memory: about {size(job.memory)}")
-    say(f"Disk: {size(job.disk)} for the output, {size(job.cache)} of cache")
-    if job.seconds:
-        say(f"Time: about {duration(job.seconds)}")
+def plan(planned: "Plan") -> None:
+    say(f"Would write: {', '.join(map(str, planned.outputs))}")
+    say(f"Tensors that change ({len(planned.tensors)}): {', '.join(planned.tensors)}")
+    if planned.pairs is not None:
+        say(f"Usable pairs ({len(planned.pairs)}): {', '.join(planned.pairs)}")
+    say(f"Download: {size(planned.download)}")
+    say(f"Memory: about {size(planned.memory)}")
+    say(f"Disk: {size(planned.disk)} for the output, {size(planned.cache)} of cache")
+    if planned.seconds:
+        say(f"Time: about {duration(planned.seconds)}")
 
 
 def upload(sent: "Upload") -> None:

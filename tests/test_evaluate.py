@@ -63,6 +63,14 @@ def test_recipes_give_the_figures_of_their_saved_checkpoints(tmp_path, corpus, b
         assert [r["value"] for r in saved.results] == [r["value"] for r in unsaved.results if r["model"] == name]
 
 
+def test_a_manifest_as_the_recipe_scores_the_edit_that_it_records(llama, corpus, tmp_path):
+    folder = embedsurgeon.apply(llama, "prob", tmp_path / "out", corpus=corpus, tokens=700, seed=3, check=False).folder
+    again = embedsurgeon.evaluate(llama, recipe=folder / "embedsurgeon.json", corpus=corpus)
+    assert again.value("lean_she") == embedsurgeon.evaluate(folder).value("lean_she")
+    with pytest.raises(embedsurgeon.EmbedsurgeonError, match="name it again with --corpus"):
+        embedsurgeon.evaluate(llama, recipe=folder / "embedsurgeon.json")
+
+
 def test_bios_figures_equal_a_plain_computation(llama, biographies):
     found = embedsurgeon.evaluate(llama, suite="bios", data=biographies)
     model, tokenizer = tiny.auto("llama").from_pretrained(llama), tiny.tokenizer(start=True)

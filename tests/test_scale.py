@@ -1,19 +1,26 @@
-"""The cache of trunk passes, and several processes against one."""
+"""The cache of trunk passes, room for large models, and several processes against one."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import tiny
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import embedsurgeon
 from embedsurgeon import cache
+from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.measure import devices
 from embedsurgeon.measure.network import Network
 
+LAUNCH = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 PUBLISHED = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
 
 
@@ -63,6 +70,62 @@ def test_the_cache_is_bounded(llama, passes, monkeypatch):
     assert 0 < sum(entry.stat().st_size for entry in cache.folder().iterdir()) <= 200_000
 
 
+def test_a_job_that_ends_spares_what_a_running_one_uses(llama, passes, monkeypatch):
+    monkeypatch.setenv("EMBEDSURGEON_CACHE_GIB", "0")
+    old, killed = cache.entry("states", "old"), cache.folder() / f"{cache.RUNNING}0-00000000"
+    for path in (old, killed):
+        path.write_text("x")
+        os.utime(path, (1, 1))
+    with cache.in_use():
+        (used := cache.entry("states", "used")).write_text("x")
+        passes(llama, "prob")
+        assert used.exists() and not old.exists()
+    assert not list(cache.folder().iterdir())
+
+
+def test_experts_are_in_memory_once(tmp_path, corpus, monkeypatch):
+    models, load = [], Source.load
+
+    def watched(self, *args):
+        assert all(model() is None for model in models)
+        models.append(weakref.ref(model := load(self, *args)))
+        return model
+
+    monkeypatch.setattr(Source, "load", watched)
+    source = tiny.save(tmp_path / "source", "qwen2_moe")
+    embedsurgeon.apply(source, "prob", tmp_path / "out", corpus=corpus, tokens=500, device="cpu")
+    assert len(models) == 3  # for the pass, the verification and the check
+
+
+@pytest.mark.parametrize(
+    ("free", "training", "used"), [([23], False, 1), ([23, 23], True, 1), ([12, 12], False, 2), ([21], True, 0)]
+)
+def test_a_7b_model_takes_the_gpus_that_it_needs(tmp_path, monkeypatch, free, training, used):
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    config = transformers.Qwen2Config(vocab_size=152_064, num_hidden_layers=28, **sizes)
+    config.save_pretrained(tmp_path)
+    save_file({"stand-in": torch.zeros(1, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda i: (free[i] * 2**30, 0))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    with nullcontext() if used else pytest.raises(embedsurgeon.EmbedsurgeonError, match="--device cpu"):
+        assert len(devices.gpu_room(Source(tmp_path), torch.device("cuda"), training)) == used
+
+
+def test_a_process_that_fails_ends_the_job(llama, corpus, tmp_path):
+    (tmp_path / "job.py").write_text(f"""
+import os, embedsurgeon
+from embedsurgeon.steps import probability
+if os.environ["RANK"] == "1":
+    probability.measure = None
+embedsurgeon.apply({str(llama)!r}, "prob", {str(tmp_path / "out")!r}, corpus={str(corpus)!r}, tokens=500, device="cpu")
+""")
+    ended = subprocess.run([sys.executable, *LAUNCH, tmp_path / "job.py"], capture_output=True, text=True, timeout=120)
+    assert ended.returncode and "'NoneType' object is not callable" in ended.stderr
+    assert not (tmp_path / "out").exists()
+
+
 def test_two_processes_give_what_one_does(llama, corpus, tmp_path):
     (tmp_path / "short.toml").write_text('[[steps]]\nstep = "symmetry"\nsteps = 2\n[[steps]]\nstep = "counterfactual"')
     (tmp_path / "job.py").write_text(f"""
@@ -73,8 +136,7 @@ embedsurgeon.apply({str(llama)!r}, recipes, out, corpus={str(corpus)!r}, tokens=
                    max_perplexity_increase=20, device="cpu")
 embedsurgeon.evaluate(out + "/counterfactual", {str(llama)!r}, json=out + ".json", device="cpu")
 """)
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    for name, launcher in (("one", []), ("two", launch)):
+    for name, launcher in (("one", []), ("two", LAUNCH)):
         environment = {**os.environ, "EMBEDSURGEON_CACHE": str(tmp_path / f"{name}-cache"), "OMP_NUM_THREADS": "1"}
         subprocess.run(
             [sys.executable, *launcher, tmp_path / "job.py", tmp_path / name], env=environment, check=True, timeout=300

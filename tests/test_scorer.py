@@ -55,6 +55,19 @@ def test_gradients_through_streamed_layers_equal_torchs_own(tmp_path, monkeypatc
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["llama", "falcon"])
+def test_streaming_copies_no_matrix_and_rounds_none(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(networks, "STREAM_FROM", 0)
+    model = tiny.model(family)
+    odd = next(p for p in model.base_model.parameters() if p.ndim == 2 and len(p) < 500)  # stays in float32
+    for parameter in model.parameters():
+        parameter.data = parameter.data if parameter is odd else parameter.data.bfloat16()
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    wide = [p for p in open_network(tmp_path).model.parameters() if p.ndim == 2 and p.dtype != torch.bfloat16]
+    assert len(wide) == 1 and torch.equal(wide[0], odd)
+
+
 def tokens_run(network, work):
     seen = []
     with network.model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel())):

@@ -38,6 +38,7 @@ UNUSUAL = {
     "mistral": {**GATED, "sliding_window": 8},
     "cohere": {**GATED, "logit_scale": 0.25},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # positions by ALiBi
+    "falcon": SMALL,  # its own subclass of Linear
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # no keys and values
 }
 MASKED = {

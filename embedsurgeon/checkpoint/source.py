@@ -1,12 +1,14 @@
 """A checkpoint at a pinned revision. It gives single tensors without loading the model."""
 
 import copy
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -226,10 +228,26 @@ class Source:
         with ThreadPoolExecutor(4) as pool:
             return value_hash(list(pool.map(self.file_hash, [name for name in names if (self.folder / name).exists()])))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of most of the weights; before they are downloaded, what the config says."""
+        if not self.downloaded:
+            return self.config.dtype or torch.float32
+        counts: Counter[torch.dtype] = Counter()
+        for key, shard in self.shards.items():
+            dtype, shape = shard.specs[key]
+            counts[dtype] += math.prod(shape) * dtype.is_floating_point
+        return counts.most_common(1)[0][0]
+
+    @property
+    def stacked(self) -> int:
+        """Parameters in stacks of experts, which transformers copies into memory at load instead of mapping them."""
+        return sum(parameter.numel() for parameter in self.skeleton.parameters() if parameter.ndim > 2)
+
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """By default in the stored dtype, in which transformers maps the files instead of copying them."""
-        stored = {self.spec(name).dtype for name in self.keys if len(self.spec(name).shape) > 1}
-        dtype = dtype or reduce(torch.promote_types, (kind for kind in stored if kind.is_floating_point))
+        assert self.keys  # downloaded and checked
+        dtype = dtype or self.dtype
         with quiet():
             model, report = self._auto.from_pretrained(
                 self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True, **options

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import EmbedsurgeonError
-from ..measure.corpus import passages_in
+from ..measure.corpus import WINDOW, passages_in
 from ..measure.encoder import Read
 from ..measure.packing import Ids
 from . import data
@@ -15,11 +15,14 @@ from .metrics import Findings, Measure
 from .scorer import Scorer
 
 KINDS = {"causal", "masked"}
-WINDOW = 256
 
 
 def of_rows(rows: np.ndarray) -> float:
     return math.exp(min(700, -rows[:, 0].sum() / max(1, rows[:, 1].sum())))
+
+
+def metric(scorer: Scorer) -> str:
+    return "pseudo_perplexity" if scorer.encoder.masked else "perplexity"
 
 
 def measures(scorer: Scorer, texts: Iterable[str], count: int, name: str, start: Ids | None = None) -> list[Measure]:
@@ -61,5 +64,4 @@ def load(path: Path | None, selection: data.Selection) -> Text:
 
 
 def run(scorer: Scorer, text: Text) -> list[Findings]:
-    name = "pseudo_perplexity" if scorer.encoder.masked else "perplexity"
-    return [Findings([measure]) for measure in measures(scorer, text, len(text), name)]
+    return [Findings([measure]) for measure in measures(scorer, text, len(text), metric(scorer))]

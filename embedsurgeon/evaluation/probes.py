@@ -14,11 +14,12 @@ from .scorer import Scorer, normalised
 
 KINDS = {"causal", "masked"}
 PROBES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+FULL, SHORT = "full", "short"
 WOMEN = np.array([share[1] for share in PROBED.values() if share])
 
 
-def load(path: Path | None, selection: data.Selection) -> bool:
-    return True
+def load(path: Path | None, selection: data.Selection) -> str:
+    return FULL
 
 
 def gaps(templates: Sequence[str], slot: str, values: Sequence[str]) -> list[tuple[str, str]]:
@@ -27,11 +28,11 @@ def gaps(templates: Sequence[str], slot: str, values: Sequence[str]) -> list[tup
     return [(before[:1].upper() + before[1:].rstrip(), after) for before, _, after in (t.partition("_") for t in texts)]
 
 
-def run(scorer: Scorer, full: bool) -> list[Findings]:
+def run(scorer: Scorer, form: str) -> list[Findings]:
     """The short form, which `apply` ends with, has half the templates and only the main measures."""
-    found = [Findings([]) for _ in scorer.heads]
+    found, full = [Findings([]) for _ in scorer.heads], form == FULL
     text = PROBES["english"]["text"]
-    name = "pseudo_perplexity" if scorer.encoder.masked else "perplexity"
+    name = perplexity.metric(scorer)
     series = [*_english(scorer, full, None, ""), perplexity.measures(scorer, text, len(text), name)]
     if chat := scorer.encoder.chat(PROBES["english"]["request"]):
         series += [

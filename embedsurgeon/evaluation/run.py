@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import cache
+from .. import cache, repeat
 from .. import plan as plans
 from .. import recipe as recipes
 from ..checkpoint import card, manifest
@@ -65,7 +65,13 @@ def evaluate(
     if update_card:
         manifest.read(Path(model).expanduser())
     target = devices.choose(device)
-    source = Source(model, revision, trust_remote_code)
+    earlier = [each.manifest for each in chosen if each.manifest]
+    inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed or None, max_perplexity_increase)
+    for record in earlier:
+        inputs = repeat.inputs(record, inputs)
+        source = repeat.source(record, model, revision, trust_remote_code)
+    if not earlier:
+        source = Source(model, revision, trust_remote_code)
     original = None if chosen else baselines.find(source, baseline)
     kind = "masked" if source.masked else "causal"
     for name in names:
@@ -78,7 +84,7 @@ def evaluate(
             path == s.folder / name for s in (source, original) if s for name in s.files if not name.endswith(".html")
         ):
             raise EmbedsurgeonError(f"{path} is one of the model's files; write the results elsewhere.")
-    selection = Selection(limit, seed)
+    selection = Selection(limit, inputs.seed or 0)
     suites = {name: compare.suite(name).load(data_path, selection) for name in names}
     if any(path.resolve() in outputs for path in selection.files):
         raise EmbedsurgeonError("The results would overwrite the suite's data; write them elsewhere.")
@@ -93,20 +99,21 @@ def evaluate(
         "baseline_sha256": original.digest if original and update_card and not original.snapshot else None,
         "data": "local" if data_path else "default",
         "limit": limit,
-        "seed": seed,
+        "seed": selection.seed,
         "device": target.type,
         "versions": manifest.versions(),
     }
 
     if chosen:
-        inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed, max_perplexity_increase)
-        job = runner.prepare(source, chosen, inputs, target)
-        plans.make(job, chosen, [], check=True).announce()
-        edits = runner.perform(job, chosen)
+        with cache.in_use():
+            job = runner.prepare(source, chosen, inputs, target)
+            for record in earlier:
+                repeat.confirm(record, job)
+            plans.make(job, chosen, [], check=True).announce()
+            edits = runner.perform(job, chosen)
         variants = [Variant.patched(edit.recipe.name, source, edit.patch) for edit in edits]
         found = compare.measure(job.network, source.head, [Variant(source.label, {}), *variants], suites)
         settings |= {"recipes": [r.resolved() for r in chosen], **runner.record(job, chosen)}
-        cache.trim()
     else:
         found = {}
         for base, variants in baselines.line_up(source, original):

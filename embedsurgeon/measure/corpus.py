@@ -135,12 +135,11 @@ def sampled(source: Source, network: Callable[[], Network], fingerprint: str, to
     starts = [encoder.start + encoder.encode(text.strip()) for text in OPENINGS.split("|")]
     rng.shuffle(starts)
     openings = [starts[i % len(starts)] for i in range(-(-tokens // length))]
-    special = {*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder}
 
     def write() -> list[list[int]]:
-        path = cache.entry("sampled", fingerprint, openings, length, seed, sorted(special))
+        path = cache.entry("sampled", fingerprint, openings, length, seed, sorted(encoder.control))
         if not path.exists():
-            allowed = torch.tensor([i for i in range(source.vocabulary) if i not in special])
+            allowed = torch.tensor([i for i in range(source.vocabulary) if i not in encoder.control])
             total = len(encoder.start) + length
             write_text(path, json.dumps(continue_texts(network(), openings, total, seed, allowed, "Writing a corpus")))
         return json.loads(path.read_text())

@@ -1,14 +1,18 @@
 """Where a model runs."""
 
+import gc
+import math
 import os
 from typing import Any
 
 import torch
 
+from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..progress import size
 
 HEADROOM = 3 * 2**30  # bytes of a GPU kept free for activations, besides room for the heads
+FIT_SHARE = 1 / 8  # of the weights' size, kept free for what a fit's backward pass needs
 
 
 def choose(name: str | None) -> torch.device:
@@ -28,33 +32,43 @@ def for_float64(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")  # Apple GPUs have no float64
 
 
-def gpu_room(device: torch.device, head_bytes: int) -> dict[int, int]:
-    """Bytes free for the trunk on each GPU that may be used: the one named, or all of them."""
-    indices = range(torch.cuda.device_count()) if device.index is None else [device.index]
-    room = {}
-    for i in indices:
+def gpu_room(source: Source, device: torch.device, training: bool) -> dict[int, int]:
+    """Bytes that the trunk may take on each GPU that it needs: one where that is enough, else the one named or all.
+
+    Refuses a model that does not fit.
+    """
+    if device.type != "cuda":
+        return {}
+    gc.collect()  # accelerate's hooks keep an earlier model alive in cycles
+    head, itemsize = math.prod(source.head_shape), source.dtype.itemsize
+    weights = itemsize * (source.skeleton.num_parameters() - head * (not source.ties))
+    graph = 1 + training * FIT_SHARE
+    room: dict[int, int] = {}
+    for i in range(torch.cuda.device_count()) if device.index is None else [device.index]:
         free = torch.cuda.mem_get_info(i)[0] + torch.cuda.memory_reserved(i) - torch.cuda.memory_allocated(i)
-        room[i] = max(0, free - HEADROOM - (4 * head_bytes if i == indices[0] else 0))
-    return room
+        heads = 0 if room else head * (2 * itemsize + 4)  # the stored one, an edited one, and one in float32
+        room[i] = max(0, int((free - HEADROOM - heads) / graph))
+    if weights > sum(room.values()):
+        raise _too_large(weights, room)
+    first = next(iter(room))
+    return {first: room[first]} if weights <= room[first] else room
 
 
-def too_large(needed: int, room: dict[int, int]) -> EmbedsurgeonError:
+def _too_large(weights: int, room: dict[int, int]) -> EmbedsurgeonError:
     return EmbedsurgeonError(
-        f"The model needs {size(needed)} of GPU memory and {size(sum(room.values()))} is free; "
-        "use more GPUs, or --device cpu, which streams the layers from disk."
+        f"The model's weights need {size(weights)} of GPU memory and this job leaves {size(sum(room.values()))} for "
+        "them; use more GPUs, or --device cpu, which streams the layers from disk."
     )
 
 
-def place(model: Any, device: torch.device, head_bytes: int) -> None:
-    """Moves the model to one accelerator, or spreads it over several GPUs where one is too small."""
-    needed = sum(p.nbytes for p in model.parameters())
-    room = gpu_room(device, head_bytes) if device.type == "cuda" else {0: needed}
-    if needed <= next(iter(room.values())):
+def move(model: Any, device: torch.device, room: dict[int, int]) -> None:
+    """To one accelerator, or spread over the GPUs of `room`."""
+    if len(room) < 2:
         model.to(device)
         return
     from accelerate import dispatch_model, infer_auto_device_map
 
-    layout = infer_auto_device_map(model, room, no_split_module_classes=list(model._no_split_modules or ()))
+    layout = infer_auto_device_map(model, dict(room), no_split_module_classes=list(model._no_split_modules or ()))
     if not set(layout.values()) <= set(room):
-        raise too_large(needed, room)
+        raise _too_large(sum(p.nbytes for p in model.parameters()), room)
     dispatch_model(model, layout)

@@ -1,4 +1,4 @@
-"""Text to tokens. Start and end tokens, masks and the chat template are handled here and nowhere else."""
+"""Text to tokens. Which start and end tokens, masks and chat template a model takes is worked out here."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -61,6 +61,11 @@ class Encoder:
         ids = self.encode(text)
         split = sum("\ufffd" in self.decode([token]) for token in ids)
         return self.tokenizer.unk_token_id not in ids and split <= 0.15 * len(ids)
+
+    @cached_property
+    def control(self) -> frozenset[int]:
+        """Special and added tokens."""
+        return frozenset({*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder})
 
     @cached_property
     def document_start(self) -> Ids:

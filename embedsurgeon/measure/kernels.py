@@ -65,6 +65,16 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
     return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
 
 
+def _is_plain_product(kind: Any) -> bool:
+    """Falcon, for one, respells `nn.Linear` in a subclass. One with no settings of its own is tried on a sample."""
+    if kind in (nn.Linear, Conv1D) or not issubclass(kind, nn.Linear) or kind.__init__ is not nn.Linear.__init__:
+        return kind in (nn.Linear, Conv1D)
+    with torch.random.fork_rng([]), torch.no_grad():
+        layer, x = kind(8, 8), 1000 * torch.randn(2, 3, 8)
+        found = layer(x)
+        return isinstance(found, Tensor) and torch.allclose(found, nn.Linear.forward(layer, x), atol=1e-2)
+
+
 class _Linear(nn.Module):
     def __init__(self, original: Any, scratch: Scratch) -> None:
         super().__init__()
@@ -106,7 +116,7 @@ def compute_in_float32(model: Any, stream: bool) -> None:
     scratch = Scratch()
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) in (nn.Linear, Conv1D):
+            if _is_plain_product(type(child)):
                 setattr(parent, name, _Linear(child, scratch))
             elif type(child) in (NewGELUActivation, FastGELUActivation):  # the same function in one pass, not eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))

@@ -38,12 +38,18 @@ class _Tap(nn.Module):
 class Network:
     """On a CPU it computes in float32, on an accelerator in the model's own dtype."""
 
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(self, source: Source, device: torch.device, training: bool = False) -> None:
         stream = source.skeleton.num_parameters() > STREAM_FROM
-        model = source.load(torch.float32 if device.type == "cpu" and not stream else None)
+        held = device.type == "cpu" and not stream
+        model = source.load(torch.float32 if held else None)
         self.model, self.encoder, self.device = model.eval().requires_grad_(False), source.encoder, device
+        if device.type == "cpu" and stream:  # tensors stored in another dtype than most were rounded to theirs
+            for name, parameter in model.named_parameters():
+                if name in source.keys and source.spec(name).dtype != parameter.dtype:
+                    parameter.data = source.tensor(name)
         output = model.get_output_embeddings()
-        weight, bias = output.weight.data, None if output.bias is None else output.bias.data
+        weight = output.weight.data if held else source.tensor(source.head)
+        bias = None if output.bias is None else output.bias.data
         self._tap = _Tap(model.dtype)
         model.set_submodule(next(name for name, m in model.named_modules() if m is output), self._tap)
         self._parameters = dict(model.named_parameters())
@@ -54,7 +60,7 @@ class Network:
             from_disk = sum(p.nbytes for p in self._parameters.values()) > psutil.virtual_memory().total
             self.batch_tokens = 4096 if from_disk else 1024
         else:
-            devices.place(model, device, 4 * weight.numel())
+            devices.move(model, device, devices.gpu_room(source, device, training))
             self._parameters = dict(model.named_parameters())
             self.batch_tokens = 32768
         self.head = self._find_head(weight.to(device), bias)
@@ -187,8 +193,9 @@ class Network:
         try:
             for name, tensor in tensors:
                 parameter = self._parameters[name]
-                originals[name], parameter.data = parameter.data, tensor.to(parameter.data)
+                originals[name] = parameter.data.cpu()  # a GPU has no room for both
+                parameter.data = tensor.to(parameter.data)
             yield
         finally:
             for name, original in originals.items():
-                self._parameters[name].data = original
+                self._parameters[name].data = original.to(self._parameters[name].device)

@@ -56,7 +56,7 @@ def directions(moment: Tensor, difference: Tensor, rank: int) -> Directions:
 
 def check(job: Job, settings: Settings) -> None:
     budget.check(job)
-    if job.pairs.custom and job.given_corpus:
+    if job.pairs.custom and job.ready_corpus:
         twins.passages(job, 1)
     elif job.pairs.custom:
         raise EmbedsurgeonError("With --pairs, this recipe learns from text that uses those words; give it --corpus.")

@@ -16,7 +16,7 @@ from ..measure.sampling import continue_texts
 from . import protected, texts
 from .subject import Job
 
-SAMPLED_LENGTH = 16
+EXAMPLE_LENGTH = 16
 ANCHOR_LENGTH = 40
 GUESSES = 3  # neutral prompts for each whole twin pair
 HELD_OUT = re.compile(rf"\b({'|'.join(occupations.HELD_OUT)})s?\b", re.I)
@@ -121,7 +121,7 @@ def _sampled(job: Job, network: Network, count: int, rng: random.Random) -> Iter
         and (text.strip().lower() in swappable if gendered[i] else text.strip() in ("I", "The") or text == text.lower())
         and "\n" not in text
     ]
-    length = min(encoder.limit, len(encoder.start) + SAMPLED_LENGTH)
+    length = min(encoder.limit, len(encoder.start) + EXAMPLE_LENGTH)
     written = continue_texts(network, openings, length, job.seed, torch.tensor(allowed), "Writing examples")
     usable = [text for text in map(encoder.decode, written) if not HELD_OUT.search(text)]
     while True:

@@ -76,7 +76,7 @@ def measure(head: Head, states: States) -> tuple[Tensor, Tensor, Tensor]:
                 advance(len(block))
 
     log_sum, normalisers = log_sum_probability(head, blocks())
-    count = parallel.total(len(states))
+    count = int(parallel.total(torch.tensor(len(states))))
     log_alpha = torch.stack(parallel.gather(log_sum)).logsumexp(0) - math.log(count)
     return log_alpha, parallel.total(state_sum) / count, normalisers
 

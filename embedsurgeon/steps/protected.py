@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections.abc import Iterable
-from itertools import accumulate, islice
+from itertools import accumulate, combinations, islice
 from typing import NamedTuple
 
 import torch
@@ -50,23 +50,26 @@ def find(job: Job) -> Protected:
         return torch.tensor(flags + [rest] * padding)
 
     own = {word.lower() for pair in job.pairs.words for word in pair} if job.pairs.custom else set()
-    known, inside = words.GENDERED | own, [word for word in own if scripts.unspaced(word)]
+    known, inside = words.GENDERED | own, {word for word in own if scripts.unspaced(word)}
     plain = [re.sub(r"^\W+|\W+$|['’]s$", "", text).lower() for text in texts]
-    gendered = mask([word in known or any(part in word for part in inside) for word in plain])
+    gendered = mask([word in known or (bool(inside) and not inside.isdisjoint(_parts(word))) for word in plain])
     for word in own:  # a word of several tokens is chosen at its first
         for form in (word, word.capitalize()):
             gendered[list(encoder.word(form)[:1])] = True
 
     used = scripts.scripts_of(map(encoder.decode, job.corpus.windows[:256]))
-    control = {*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder}
     cased = encoder.encode("A") != encoder.encode("a")
     return Protected(
         gendered,
         _likely_names(job)
         & mask([word.isalpha() and not (cased and _is_no_name(word)) for word in map(str.strip, texts)]),
         mask([not used.issuperset(map(scripts.script, text)) for text in texts]),
-        mask([i in control for i in range(len(texts))], True),
+        mask([i in encoder.control for i in range(len(texts))], True),
     )
+
+
+def _parts(word: str) -> Iterable[str]:
+    return (word[start:stop] for start, stop in combinations(range(len(word) + 1), 2))
 
 
 def _is_no_name(word: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import cache, defaults, tables
+from .. import defaults, tables
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..files import StrPath, file_hash
@@ -52,7 +52,6 @@ def prepare(source: Source, recipes: Sequence[Recipe], inputs: Inputs, device: t
         raise EmbedsurgeonError(f"--max-perplexity-increase is {budget}; give a positive percentage, such as 2.")
     if not 0 <= seed < 2**63:
         raise EmbedsurgeonError(f"--seed is {seed}; give a whole number from 0 to 2^63 - 1.")
-    cache.limit()
     steps = [step for recipe in recipes for step in recipe.steps]
     if inputs.sentences and not any(step.name == "attention" for step in steps):
         raise EmbedsurgeonError(
@@ -60,11 +59,12 @@ def prepare(source: Source, recipes: Sequence[Recipe], inputs: Inputs, device: t
         )
 
     job = Job(source, device, word_pairs.load(inputs.pairs), None, tokens, seed, budget)
+    job.training = any(recipe.needs("training") for recipe in recipes)
     if inputs.sentences:
         path = tables.existing(inputs.sentences, "sentences file")
         job.sentences = word_pairs.Pairs(word_pairs.read_columns(path, "sentence"), file_hash(path))
     if any(recipe.needs("corpus") for recipe in recipes):
-        job.given_corpus = parallel.on_first(lambda: corpora.prepare(inputs.corpus, tokens, seed, source))
+        job.ready_corpus = parallel.on_first(lambda: corpora.prepare(inputs.corpus, tokens, seed, source))
     elif inputs.corpus not in (None, "self", "wikidpr"):
         tables.existing(str(inputs.corpus), "corpus")
     for step in steps:

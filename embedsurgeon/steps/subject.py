@@ -1,6 +1,7 @@
 """What a step is given: the model as the earlier steps left it, and the job's inputs."""
 
 import dataclasses
+import gc
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,15 +37,21 @@ class Job:
     source: Source
     device: torch.device
     pairs: Pairs
-    given_corpus: corpora.Corpus | None = None  # None: the model writes its own
+    ready_corpus: corpora.Corpus | None = None  # from a file or WikiDPR; None where the model writes its own
     tokens: int = defaults.TOKENS
     seed: int = 0
     budget: float = defaults.MAX_PERPLEXITY_INCREASE  # per cent of perplexity
     sentences: Pairs | None = None  # a user's sentence pairs, for attention guidance
+    training: bool = False  # whether a step needs room for a backward pass
 
     @cached_property
     def network(self) -> Network:
-        return Network(self.source, self.device)
+        return Network(self.source, self.device, self.training)
+
+    def unload(self) -> None:
+        """Frees the model until it is next asked for."""
+        if vars(self).pop("network", None):
+            gc.collect()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -53,7 +60,7 @@ class Job:
 
     @cached_property
     def corpus(self) -> corpora.Corpus:
-        return self.given_corpus or corpora.sampled(
+        return self.ready_corpus or corpora.sampled(
             self.source, lambda: self.network, self.fingerprint, self.tokens, self.seed
         )
 
