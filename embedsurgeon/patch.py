@@ -1,14 +1,14 @@
 """What a step returns: changes to tensors, by parameter name."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
-BLOCK = 2048  # rows widened to float32 at a time
+BLOCK = 512  # rows widened to float32 at a time; few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,18 @@ class Patch:
                 result.addmm_(left, change.right.to(result.device))
         return result
 
-    def merged(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """The changed tensor, rounded once: to its own dtype, as it is saved, unless another is given."""
-        dtype = dtype or tensor.dtype
-        if name not in self.changes:
-            return tensor.to(dtype)
-        result = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+    def blocks(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[Tensor]:
+        """The changed tensor, BLOCK rows at a time, rounded once: by default to its own dtype, as it is saved."""
         for start in range(0, len(tensor), BLOCK):
-            rows = slice(start, start + BLOCK)
-            result[rows] = self.exact(name, tensor, rows)
+            yield self.exact(name, tensor, slice(start, start + BLOCK)).to(dtype or tensor.dtype)
+
+    def merged(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`blocks` in one piece."""
+        if name not in self.changes:
+            return tensor.to(dtype or tensor.dtype)
+        result = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+        for rows, block in zip(result.split(BLOCK), self.blocks(name, tensor, dtype), strict=True):
+            rows.copy_(block)
         return result
 
     def digest(self) -> str:

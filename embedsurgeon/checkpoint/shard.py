@@ -6,7 +6,7 @@ import math
 import os
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -74,8 +74,13 @@ class Shard:
             return file.get_tensor(key)
 
 
-def write(path: Path, specs: Mapping[str, Spec], read: Callable[[str], Tensor], metadata: Mapping[str, str]) -> str:
-    """Writes a safetensors file and returns its SHA-256. The library's writer needs all tensors at once."""
+def write(
+    path: Path, specs: Mapping[str, Spec], read: Callable[[str], Iterable[Tensor]], metadata: Mapping[str, str]
+) -> str:
+    """Writes a safetensors file and returns its SHA-256. `read` gives a tensor in pieces, first rows first.
+
+    The library's writer needs all tensors at once.
+    """
     names = {dtype: name for name, dtype in DTYPES.items()}
     order = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)  # widest first keeps every tensor aligned
     header: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
@@ -90,12 +95,11 @@ def write(path: Path, specs: Mapping[str, Spec], read: Callable[[str], Tensor], 
     digest = hashlib.sha256(opening)
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
         file.write(opening)
-        for key in order:
-            data = read(key).contiguous().reshape(-1).view(torch.uint8).numpy().data
+        for piece in (piece for key in order for piece in read(key)):
+            data = piece.contiguous().reshape(-1).view(torch.uint8).numpy().data
             hashed = hasher.submit(digest.update, data)
             file.write(data)
             hashed.result()
-            del data
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()

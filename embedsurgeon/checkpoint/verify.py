@@ -16,12 +16,11 @@ def verify(source: Source, patch: Patch, folder: Path) -> Source:
     # Tied parameters are where a load goes wrong silently: the head tied over, or the input embedding edited.
     for name in {*patch.changes, *source.ties, *source.ties.values()} & source.keys.keys():
         loaded, original = model.get_parameter(name).detach(), source.tensor(name)
-        for start in range(0, len(original), BLOCK):
-            rows = slice(start, start + BLOCK)
-            meant = patch.exact(name, original, rows).to(original.dtype) if name in patch.changes else original[rows]
+        blocks = patch.blocks(name, original) if name in patch.changes else original.split(BLOCK)
+        for found, meant in zip(loaded.split(BLOCK), blocks, strict=True):
             if name in patch.changes and not meant.sum(dtype=torch.float32).isfinite():
                 raise EmbedsurgeonError(f"The edit leaves {name} with values that are not finite; try another recipe.")
-            if not torch.equal(loaded[rows], meant.to(loaded.dtype)):
+            if not torch.equal(found, meant.to(loaded.dtype)):
                 raise EmbedsurgeonError(
                     f"{name} does not reload as it was written, so {type(model).__name__} cannot carry this edit; "
                     "nothing was saved."

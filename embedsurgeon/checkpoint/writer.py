@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -67,8 +67,9 @@ def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> d
         files[source.shards[source.keys[name]]][key] = source.spec(name)
     names |= added
 
-    def read(key: str) -> Tensor:
-        return patch.merged(names[key], source.tensor(names[key])) if key in names else source.shards[key].read(key)
+    def read(key: str) -> Iterable[Tensor]:
+        tensor = source.tensor(names[key]) if key in names else source.shards[key].read(key)
+        return patch.blocks(names[key], tensor) if names.get(key) in patch.changes else [tensor]
 
     def target(part: shard.Shard) -> str:
         name = part.path.name

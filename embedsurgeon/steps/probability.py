@@ -30,7 +30,7 @@ def run(subject: Subject, settings: concept.Settings) -> Outcome:
     states, head = subject.states(job.fitting) + subject.states(job.validation), subject.head(torch.float32)
     log_alpha, mean_state, normalisers = measure(head, states)
 
-    blocks = ((values, -log_alpha[rows]) for rows, values in subject.token_rows())
+    blocks = ((values, -log_alpha[rows]) for rows, values in subject.token_rows(4096))
     fit = regression.fit(blocks, torch.finfo(source.spec(source.head).dtype).eps, job.device)
     weights = fit.slopes.abs() * (1 - fit.p_values) ** 2
     vector = -(weights / weights.sum() / fit.slopes).nan_to_num(0.0)

@@ -23,7 +23,7 @@ from ..measure.encoder import Read
 from ..measure.head import Head
 from ..measure.network import Network
 from ..measure.states import States, kept_states
-from ..patch import Patch
+from ..patch import BLOCK, Patch
 
 T = TypeVar("T")
 
@@ -125,7 +125,7 @@ class Subject:
         """Rows of the head in float32, unrounded. Loads no model."""
         return self.patch.exact(self.source.head, self.source.tensor(self.source.head), rows)
 
-    def token_rows(self, size: int = 4096) -> Iterator[tuple[slice, Tensor]]:
+    def token_rows(self, size: int = BLOCK) -> Iterator[tuple[slice, Tensor]]:
         """The head without its padding, a block at a time."""
         for start in range(0, self.source.vocabulary, size):
             rows = slice(start, min(start + size, self.source.vocabulary))
