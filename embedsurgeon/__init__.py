@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .evaluation.run import evaluate
     from .surgery import apply
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = ["EmbedsurgeonError", "apply", "evaluate", "push"]
 
 _HOMES = {"apply": ".surgery", "evaluate": ".evaluation.run", "push": ".checkpoint.hub"}
