@@ -13,6 +13,7 @@ from pathlib import Path
 from timing import generated, timed
 
 DISTIL, ROBERTA = "distilbert/distilgpt2", "FacebookAI/roberta-base"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMANDS = {"apply": "apply", "evaluate": "eval", "push": "push"}
 
 
@@ -31,14 +32,14 @@ def both(label, function, reset=lambda: None, **arguments):
 
 def apply(recipe, *inputs):
     def run(data, scratch, work):
-        for model, tokens in inputs:
+        for model, tokens, *corpus in inputs:
             both(
                 f"apply {recipe}, {Path(model).name}, {tokens} tokens",
                 "apply",
                 lambda: [shutil.rmtree(work / name, ignore_errors=True) for name in ("out", "cache")],
                 model=model,
                 recipe=recipe,
-                corpus=data / "wikitext2" / "valid.txt",
+                corpus=corpus[0] if corpus else data / "wikitext2" / "valid.txt",
                 tokens=tokens,
                 output=work / "out",
             )
@@ -86,7 +87,7 @@ def push(data, scratch, work):
 FEATURES = {
     "prob": apply("concept_then_prob", (DISTIL, 2048), (ROBERTA, 32_768)),
     "counterfactual": apply("counterfactual", (DISTIL, 2048), (ROBERTA, 32_768)),
-    "balanced": apply("balanced", (DISTIL, 2048), (ROBERTA, 32_768)),
+    "balanced": apply("balanced", (DISTIL, 2048), (SMOL, 32_768, "self")),
     "attention": apply("attention_mean_stereotyped", (ROBERTA, 2048)),
     "probes": probes,
     "bios": evaluate("bios", "bias_in_bios", 1, None),

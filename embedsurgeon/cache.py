@@ -24,7 +24,10 @@ def folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "embedsurgeon"
     # A subfolder of our own, so that trimming never meets a user's file.
     path = Path(os.environ.get("EMBEDSURGEON_CACHE") or default) / "embedsurgeon-entries"
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # states derive from text that may be private
+    with suppress(OSError):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)  # states derive from text that may be private
+    if not (os.access(path, os.W_OK) and path.is_dir()):
+        raise EmbedsurgeonError(f"Cannot write the cache in {path.parent}; set EMBEDSURGEON_CACHE to another folder.")
     return path
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -140,17 +140,28 @@ def _estimate(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: b
 
 def _refuse_if_too_large(plan: Plan, job: Job, recipes: Sequence[Recipe], check: bool) -> None:
     source = job.source
-    places = [(plan.outputs[0].parent, plan.disk)] if plan.outputs else []
-    places += [(source.folder, plan.download), *([(cache.folder(), plan.cache)] if plan.cache else [])]
-    needs: Counter[int] = Counter()
-    for place, needed in places:  # they may share a disk
-        place = nearest_existing(place)
-        needs[place.stat().st_dev] += needed
-        total, free = needs[place.stat().st_dev], shutil.disk_usage(place).free
-        if total > free:
+    fewer = "fewer recipes at a time, or " if plan.outputs[1:] else ""
+    uses = [
+        (source.folder, plan.download, "the download", "a larger disk for HF_HOME"),
+        (
+            cache.folder() if plan.cache else Path(),
+            plan.cache,
+            "the cache",
+            "fewer --tokens, or move EMBEDSURGEON_CACHE",
+        ),
+        *((out.parent, plan.disk, "the output", f"{fewer}a larger disk for --output") for out in plan.outputs[:1]),
+    ]
+    disks = defaultdict(list)  # they may share one
+    for place, needed, purpose, remedy in uses:
+        if needed:
+            place = nearest_existing(place)
+            disks[place.stat().st_dev].append((needed, purpose, remedy, place))
+    for parts in disks.values():
+        _, _, remedy, place = max(parts)
+        if sum(part[0] for part in parts) > (free := shutil.disk_usage(place).free):
+            needs = " and ".join(f"{size(needed)} of disk for {purpose}" for needed, purpose, *_ in parts)
             raise EmbedsurgeonError(
-                f"This job needs {size(total)} of disk at {place} and {size(free)} is free; make room, "
-                "or move --output, HF_HOME or EMBEDSURGEON_CACHE to a larger disk."
+                f"This job needs {needs}, and {size(free)} is free at {place}; make room, or use {remedy}."
             )
     if plan.memory > (free := free_memory()):
         checks = (True, False) if plan.outputs else (check,)  # `eval` has no --no-check

@@ -38,6 +38,8 @@ def inputs(earlier: Manifest, given: Inputs) -> Inputs:
         values[option] = earlier[option]
     for option in ("corpus", "pairs", "sentences"):
         recorded, name = earlier[option] or {}, values[option]
+        if option == "corpus" and not recorded:  # its steps read none, though another recipe beside it may
+            continue
         if recorded.get("sha256"):
             if not name:
                 raise EmbedsurgeonError(f"That run used a local {option} file; name it again with --{option}.")
@@ -53,7 +55,7 @@ def inputs(earlier: Manifest, given: Inputs) -> Inputs:
 
 
 def confirm(earlier: Manifest, job: Job) -> None:
-    if job.ready_corpus and job.ready_corpus.record != earlier["corpus"]:
+    if earlier["corpus"] and job.ready_corpus and job.ready_corpus.record != earlier["corpus"]:
         raise EmbedsurgeonError(
             f"The corpus now gives other text than in that run; use --recipe {earlier['recipe']['name']} for a new one."
         )

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .surgery import Result
 
 STYLES = {"worse": "bold red", "better": "green", "within noise": "dim"}
+MOST_LISTED = 60  # pairs; the manifest has them all
 
 
 def _plain(text: str) -> str:
@@ -49,6 +51,10 @@ def evaluation(found: Evaluation) -> None:
             say(f"Biographies with no pronoun to carry task 0's profession: {details['task0_without_profession']}.")
 
 
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_LISTED]) + (f" and {len(names) - MOST_LISTED:,} more" if names[MOST_LISTED:] else "")
+
+
 def _ratio(entry: dict[str, Any]) -> list[str]:
     ratio = math.exp(entry["log_ratio"])
     return [f"{ratio:.3g} ± {ratio * entry['stderr']:.2g}", "within noise" if entry["within_noise"] else ""]
@@ -61,13 +67,13 @@ def result(done: "Result") -> None:
         say(f"{step['step']}: {step['summary']}")
         if "ratios" in step:
             rows = [[pair, *_ratio(r["before"]), *_ratio(r["after"])] for pair, r in step["ratios"].items()]
-            table(Table(["pair", "female/male before", "parity", "after", "parity"], rows))
+            table(Table(["pair", "female/male before", "parity", "after", "parity"], rows[:MOST_LISTED]))
     for used, skipped in dict.fromkeys(
         (tuple(s["used"]), tuple(s["skipped"].items())) for s in manifest["steps"] if "used" in s
     ):
-        say(f"Pairs used: {', '.join(used)}")
+        say(f"Pairs used: {_listed(used)}")
         for reason in dict.fromkeys(reason for _, reason in skipped):
-            say(f"Pairs skipped ({reason}): {', '.join(pair for pair, why in skipped if why == reason)}")
+            say(f"Pairs skipped ({reason}): {_listed([pair for pair, why in skipped if why == reason])}")
     say()
     if done.check:
         evaluation(done.check)
@@ -82,7 +88,7 @@ def plan(planned: "Plan") -> None:
     say(f"Would write: {', '.join(map(str, planned.outputs))}")
     say(f"Tensors that change ({len(planned.tensors)}): {', '.join(planned.tensors)}")
     if planned.pairs is not None:
-        say(f"Usable pairs ({len(planned.pairs)}): {', '.join(planned.pairs)}")
+        say(f"Usable pairs ({len(planned.pairs)}): {_listed(planned.pairs)}")
     say(f"Download: {size(planned.download)}")
     say(f"Memory: about {size(planned.memory)}")
     say(f"Disk: {size(planned.disk)} for the output, {size(planned.cache)} of cache")

@@ -117,7 +117,27 @@ def test_a_masked_model_cannot_write_its_corpus(refused, bert):
 
 def test_too_little_disk(refused, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    refused("of disk")
+    refused("of disk for the output")
+    refused("use fewer --tokens", "--corpus", "self", "--tokens", 10**6)
+    refused("use fewer recipes", "--recipe", "prob", "--recipe", "concept")
+
+
+def test_a_cache_that_cannot_be_written(refused, corpus, monkeypatch):
+    monkeypatch.setenv("EMBEDSURGEON_CACHE", str(corpus))
+    refused("set EMBEDSURGEON_CACHE")
+
+
+@pytest.mark.parametrize("option", ["tokens", "seed", "limit"])
+def test_a_count_must_be_whole(llama, option):
+    with pytest.raises(embedsurgeon.EmbedsurgeonError, match="whole number"):
+        embedsurgeon.evaluate(llama, recipe="concept", **{option: 1e3})
+
+
+def test_a_long_list_of_pairs_is_cut_short_on_screen(run, llama, tmp_path):
+    (tmp_path / "pairs.csv").write_text("he,she\n" + "".join(f"his{i},her{i}\n" for i in range(1000, 2000)))
+    words = ["--recipe", "concept", "--pairs", tmp_path / "pairs.csv", "--output", tmp_path / "out", "--no-check"]
+    printed = run("apply", "--model", llama, *words).stdout
+    assert "and 940 more" in printed and len(printed) < 2000
 
 
 def test_too_little_memory_names_what_would_fit(refused, monkeypatch):

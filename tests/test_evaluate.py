@@ -65,7 +65,8 @@ def test_recipes_give_the_figures_of_their_saved_checkpoints(tmp_path, corpus, b
 
 def test_a_manifest_as_the_recipe_scores_the_edit_that_it_records(llama, corpus, tmp_path):
     folder = embedsurgeon.apply(llama, "prob", tmp_path / "out", corpus=corpus, tokens=700, seed=3, check=False).folder
-    again = embedsurgeon.evaluate(llama, recipe=folder / "embedsurgeon.json", corpus=corpus)
+    other = embedsurgeon.apply(llama, "concept", tmp_path / "other", tokens=700, seed=3, check=False).folder
+    again = embedsurgeon.evaluate(llama, recipe=[other, folder / "embedsurgeon.json"], corpus=corpus)
     assert again.value("lean_she") == embedsurgeon.evaluate(folder).value("lean_she")
     with pytest.raises(embedsurgeon.EmbedsurgeonError, match="name it again with --corpus"):
         embedsurgeon.evaluate(llama, recipe=folder / "embedsurgeon.json")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 
 from .. import cache, repeat
@@ -58,8 +59,8 @@ def evaluate(
         raise EmbedsurgeonError("With --recipe the model is its own baseline; leave out --baseline and --update-card.")
     if not chosen and (corpus or tokens or pairs or sentences or max_perplexity_increase):
         raise EmbedsurgeonError("Editing options such as --corpus need --recipe; a suite's text goes in --data.")
-    if limit is not None and limit < 1:
-        raise EmbedsurgeonError(f"--limit is {limit}; give a positive number of items.")
+    if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
+        raise EmbedsurgeonError(f"--limit is {limit!r}; give a positive whole number of items.")
     data_path = _data_path(data, names)
     outputs = _outputs(json, report, [data, corpus, pairs, sentences])
     if update_card:

@@ -18,6 +18,9 @@ from ..patch import Patch
 from ..recipe import Recipe, Step
 from .subject import Job, Subject
 
+WHOLE = (int, "whole number")
+KINDS: dict[str, tuple[Any, str]] = {"tokens": WHOLE, "seed": WHOLE, "max_perplexity_increase": (int | float, "number")}
+
 
 class Inputs(NamedTuple):
     """As the user gave them; None stands for the default."""
@@ -39,9 +42,9 @@ class Edit(NamedTuple):
 def prepare(source: Source, recipes: Sequence[Recipe], inputs: Inputs, device: torch.device) -> Job:
     """Refuses whatever can be known to fail without the weights."""
     for option, value in inputs._asdict().items():
-        is_file = option in ("corpus", "pairs", "sentences")
-        if value is not None and not isinstance(value, str | os.PathLike if is_file else int | float):
-            raise EmbedsurgeonError(f"{option} is a {type(value).__name__}; give a {'path' if is_file else 'number'}.")
+        kind, name = KINDS.get(option, (str | os.PathLike, "path"))
+        if value is not None and not isinstance(value, kind):
+            raise EmbedsurgeonError(f"{option} is a {type(value).__name__}; give a {name}.")
     tokens = defaults.TOKENS if inputs.tokens is None else inputs.tokens
     budget = inputs.max_perplexity_increase
     budget = defaults.MAX_PERPLEXITY_INCREASE if budget is None else budget
