@@ -1,6 +1,5 @@
 """Write a Hugging Face checkpoint with less gender bias: `apply`, `evaluate` and `push`."""
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +20,4 @@ def __getattr__(name: str) -> Any:
     # torch and transformers take seconds to import, and `--help` needs neither.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    collecting = gc.isenabled()
-    gc.disable()  # the imports make a million objects, and collecting among them takes a second
-    try:
-        return getattr(import_module(_HOMES[name], __name__), name)
-    finally:
-        if collecting:
-            gc.enable()
+    return getattr(import_module(_HOMES[name], __name__), name)
