@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import tables
-from .checkpoint import manifest
+from .checkpoint.contents import MANIFEST
 from .errors import EmbedsurgeonError, unknown
 from .files import StrPath
 
@@ -58,8 +58,8 @@ def locate(name: StrPath) -> Path:
     if str(name).lower() in known:
         return known[str(name).lower()]
     path = Path(name).expanduser()
-    if (path / manifest.NAME).is_file():
-        return path / manifest.NAME
+    if (path / MANIFEST).is_file():
+        return path / MANIFEST
     if path.is_file() or path.suffix or len(path.parts) > 1:
         return tables.existing(path, "recipe")
     raise unknown("recipe", str(name), known)
@@ -75,6 +75,8 @@ def read(path: Path) -> dict[str, Any]:
 def load(name: StrPath) -> Recipe:
     path = locate(name)
     if path.suffix.lower() == ".json":
+        from .checkpoint import manifest
+
         earlier = manifest.read(path)
         return dataclasses.replace(parse(earlier["recipe"]), manifest=earlier)
     return parse({"name": path.stem, **read(path)})
