@@ -33,7 +33,8 @@ class Scratch:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
-    weight = scratch.widened(weight) if scratch and weight.dtype != x.dtype == torch.float32 else weight.to(x.dtype)
+    if weight.dtype != x.dtype:
+        weight = scratch.widened(weight) if scratch and x.dtype == torch.float32 else weight.to(x.dtype)
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
@@ -67,8 +68,10 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
 
 def _is_plain_product(kind: Any) -> bool:
     """Falcon, for one, respells `nn.Linear` in a subclass. One with no settings of its own is tried on a sample."""
-    if kind in (nn.Linear, Conv1D) or not issubclass(kind, nn.Linear) or kind.__init__ is not nn.Linear.__init__:
-        return kind in (nn.Linear, Conv1D)
+    if kind in (nn.Linear, Conv1D):
+        return True
+    if not issubclass(kind, nn.Linear) or kind.__init__ is not nn.Linear.__init__:
+        return False
     with torch.random.fork_rng([]), torch.no_grad():
         layer, x = kind(8, 8), 1000 * torch.randn(2, 3, 8)
         found = layer(x)
