@@ -1,5 +1,6 @@
 """`--recipe embedsurgeon.json`: the inputs of an earlier run, taken from its manifest or checked against it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import tables
@@ -11,21 +12,25 @@ from .steps.runner import Inputs
 from .steps.subject import Job
 
 
-def source(earlier: Manifest, model: StrPath | None, revision: str | None, trust_remote_code: bool) -> Source:
-    recorded = earlier["source"]
-    if not (model := model or recorded["repo"]):
+def source(runs: Sequence[Manifest], model: StrPath | None, revision: str | None, trust_remote_code: bool) -> Source:
+    """The one model that all these runs edited, opened and hashed once."""
+    first = runs[0]["source"]
+    if not (model := model or first["repo"]):
         raise EmbedsurgeonError("That run edited a local model; name it again with --model.")
-    if str(model) == recorded["repo"] and not Path(model).is_dir():
-        revision = revision or recorded["revision"]
+    if not Path(model).is_dir():
+        pinned = (run["source"]["revision"] for run in runs if run["source"]["repo"] == str(model))
+        revision = revision or next(pinned, None)
     found = Source(model, revision, trust_remote_code)
-    if recorded["repo"]:
-        same = (found.snapshot.commit if found.snapshot else found.folder.name) == recorded["revision"]
-    else:
-        same = found.digest == recorded["sha256"]
-    if not same:
-        raise EmbedsurgeonError(
-            f"{model} is not the model that run edited; give that one, or --recipe {earlier['recipe']['name']}."
-        )
+    for earlier in runs:
+        recorded = earlier["source"]
+        if recorded["repo"]:
+            same = (found.snapshot.commit if found.snapshot else found.folder.name) == recorded["revision"]
+        else:
+            same = found.digest == recorded["sha256"]
+        if not same:
+            raise EmbedsurgeonError(
+                f"{model} is not the model that run edited; give that one, or --recipe {earlier['recipe']['name']}."
+            )
     return found
 
 

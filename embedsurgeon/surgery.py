@@ -89,7 +89,7 @@ def apply(
         if loaded:
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         elif earlier:
-            source = repeat.source(earlier, model, revision, trust_remote_code)
+            source = repeat.source([earlier], model, revision, trust_remote_code)
         else:
             source = Source(model, revision, trust_remote_code)
         folders = [] if loaded and not output else _folders(source, chosen, output)

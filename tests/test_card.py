@@ -132,6 +132,16 @@ def test_users_text_stays_text(edited, words):
     assert " ".join(words.split()) in [child.content for token in found for child in token.children or ()]
 
 
+def test_manifests_of_two_revisions_are_not_scored_on_one(hub, llama, tmp_path):
+    repo = hub.add(MODEL, llama)
+    old = apply(MODEL, tmp_path / "old").folder
+    repo.commit(repo.files | {"LICENSE": b"Later."})
+    (tmp_path / "other.toml").write_text('[[steps]]\nstep = "concept"')
+    new = apply(MODEL, tmp_path / "new", tmp_path / "other.toml").folder
+    with pytest.raises(EmbedsurgeonError, match="not the model that run edited"):
+        embedsurgeon.evaluate(MODEL, recipe=[old, new])
+
+
 def reproduce(run, folder, monkeypatch, **local):
     monkeypatch.chdir(folder)
     words = shlex.split(re.search(r"^embedsurgeon (apply .*)$", text_of(folder), re.M)[1])

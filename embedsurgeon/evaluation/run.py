@@ -70,8 +70,9 @@ def evaluate(
     inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed or None, max_perplexity_increase)
     for record in earlier:
         inputs = repeat.inputs(record, inputs)
-        source = repeat.source(record, model, revision, trust_remote_code)
-    if not earlier:
+    if earlier:
+        source = repeat.source(earlier, model, revision, trust_remote_code)
+    else:
         source = Source(model, revision, trust_remote_code)
     original = None if chosen else baselines.find(source, baseline)
     kind = "masked" if source.masked else "causal"
@@ -89,8 +90,9 @@ def evaluate(
     suites = {name: compare.suite(name).load(data_path, selection) for name in names}
     if any(path.resolve() in outputs for path in selection.files):
         raise EmbedsurgeonError("The results would overwrite the suite's data; write them elsewhere.")
-    for each in () if chosen else filter(None, (original, source)):
-        plans.make(runner.prepare(each, [], runner.Inputs(), target), [], [], check=True)
+    if not chosen:  # before `settings`, which may hash the baseline and so download it
+        for each in filter(None, (original, source)):
+            plans.make(runner.prepare(each, [], runner.Inputs(), target), [], [], check=True)
     settings = {
         "suites": names,
         "revision": source.snapshot and source.snapshot.commit,
