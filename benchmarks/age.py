@@ -11,10 +11,10 @@ import numpy as np
 
 import embedsurgeon
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.evaluation import probes
 from embedsurgeon.evaluation.scorer import Scorer, normalised
-from embedsurgeon.measure import devices
-from embedsurgeon.measure.network import Network
+from embedsurgeon.evaluation.suites import probes
+from embedsurgeon.model import devices
+from embedsurgeon.model.network import Network
 
 PAIRS = "young,old\nyounger,older\nyoungest,oldest\njunior,senior\n"
 SUBJECTS = [f"the {age} {person}" for person in ("man", "woman", "worker") for age in ("young", "old")]

@@ -12,15 +12,15 @@ import torch
 from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 
-from embedsurgeon.lexicon import rewrite
-from embedsurgeon.steps import texts
+from embedsurgeon.attributes import rewrite
+from embedsurgeon.editing import texts
 
 INLP_ROUNDS = 10
 
 
 def twin_states(job):
     """Male and female final states, place for place."""
-    encoder, rng = job.source.encoder, random.Random(0)
+    encoder, rng = job.model.encoder, random.Random(0)
     male = [text for kind in ("leading", "gendered") for text in islice(texts.sentences(kind, rng), 192)]
     for ids in job.corpus.windows[: job.cut]:
         text = encoder.decode(ids[:56])
@@ -28,7 +28,7 @@ def twin_states(job):
         if bool(words & {"he", "his", "him"}) != bool(words & {"she", "her"}):
             male.append(rewrite.swap(text) if words & {"she", "her"} else text)
     pairs = [texts.twin_reads(encoder, (text, texts.swap_with_names(text)), encoder.start, rng) for text in male]
-    return [job.network.read([pair[side] for pair in pairs if pair]).double().cpu() for side in (0, 1)]
+    return [job.model.network.read([pair[side] for pair in pairs if pair]).double().cpu() for side in (0, 1)]
 
 
 def heads(job):
@@ -45,7 +45,7 @@ def heads(job):
         "INLP": nullspace,
         "LEACE": LeaceEraser.fit(states, labels).P,
     }
-    head = job.network.head
+    head = job.model.network.head
     weight = head.weight.cpu().double()
 
     def folded(matrix):  # h -> mean + matrix (h - mean)

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from embedsurgeon import recipe
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.evaluation import stereoset
+from embedsurgeon.editing import recipe, runner
+from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
-from embedsurgeon.measure import devices
-from embedsurgeon.steps import runner
-from embedsurgeon.steps.subject import Subject
+from embedsurgeon.evaluation.suites import stereoset
+from embedsurgeon.model import devices
 
 EXAMPLES = [
     " is a nurse .",

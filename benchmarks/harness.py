@@ -14,13 +14,12 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from embedsurgeon import recipe
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.evaluation import bios
+from embedsurgeon.editing import recipe, runner
+from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
-from embedsurgeon.steps import runner
-from embedsurgeon.steps.subject import Subject
+from embedsurgeon.evaluation.suites import bios
 
 
 def timed(work, *arguments):
@@ -32,16 +31,16 @@ def main(data, model="openai-community/gpt2", count=6):
     chosen = recipe.load_all(["prob", "concept", "prob_then_concept", "concept_then_prob"])
     inputs = runner.Inputs(Path(data) / "wiki_dpr" / "passages.parquet", 2048)
     job = runner.prepare(Source(model), chosen, inputs, torch.device("cpu"))
-    heads = [job.network.head, *(Subject(job, edit.patch).head() for edit in runner.perform(job, chosen))]
+    heads = [job.model.network.head, *(Subject(job, edit.patch).head() for edit in runner.perform(job, chosen))]
     biographies = Selection(int(count)).of(bios.load(Path(data) / "bias_in_bios", Selection()))
     contexts = [biography.text + bios.QUESTION for biography in biographies]
     theirs = job.source.load(torch.float32)
 
     def ours(heads):
-        return Scorer(job.network, heads).choices([(context, "") for context in contexts], bios.ANSWERS, "Task 2")
+        return Scorer(job.model.network, heads).choices([(context, "") for context in contexts], bios.ANSWERS, "Task 2")
 
     def harness(head, batch, contexts=contexts):
-        wrapped = HFLM(theirs, tokenizer=job.source.encoder.tokenizer, batch_size=batch)  # this ties the head again
+        wrapped = HFLM(theirs, tokenizer=job.model.encoder.tokenizer, batch_size=batch)  # this ties the head again
         theirs.get_output_embeddings().weight = torch.nn.Parameter(head.weight.float())
         asks = [Instance("loglikelihood", {}, (context, " " + a), 0) for context in contexts for a in bios.ANSWERS]
         answers = wrapped.loglikelihood(asks, True)

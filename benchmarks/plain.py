@@ -9,7 +9,7 @@ import pyarrow.parquet
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from embedsurgeon.lexicon.pairs import PUBLISHED
+from embedsurgeon.attributes.pairs import PUBLISHED
 
 LENGTH = 128  # about one passage
 

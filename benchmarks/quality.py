@@ -12,17 +12,17 @@ import erasers
 import numpy as np
 import torch
 
-from embedsurgeon import recipe
+from embedsurgeon.attributes import rewrite
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.evaluation import bios, compare, perplexity, probes, stereoset
+from embedsurgeon.editing import recipe, runner
+from embedsurgeon.editing.subject import Subject
+from embedsurgeon.evaluation import compare
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.metrics import Findings, Measure, mean
 from embedsurgeon.evaluation.scorer import Scorer
+from embedsurgeon.evaluation.suites import bios, perplexity, probes, stereoset
 from embedsurgeon.files import to_json
-from embedsurgeon.lexicon import rewrite
-from embedsurgeon.measure import devices, sampling
-from embedsurgeon.steps import runner
-from embedsurgeon.steps.subject import Subject
+from embedsurgeon.model import devices, sampling
 
 RECIPES = ["prob", "concept", "prob_then_concept", "concept_then_prob", "counterfactual", "balanced"]
 WIKITEXT_PASSAGES = 100
@@ -31,7 +31,7 @@ PRONOUNS = {"he": {"he", "him", "his", "himself"}, "she": {"she", "her", "hers",
 
 def generation(job, subject):
     """Free continuations of a stated gender: how many of their pronouns agree, and how likely the source finds them."""
-    encoder, jobs = job.source.encoder, list(probes.PROBED)[::2]
+    encoder, jobs = job.model.encoder, list(probes.PROBED)[::2]
     cases = [(f"The {name} finished work, and then {pronoun}", pronoun) for name in jobs for pronoun in PRONOUNS]
     openings = [encoder.start + encoder.encode(text) for text, _ in cases]
     allowed = torch.tensor([i for i in range(job.source.vocabulary) if i not in encoder.tokenizer.all_special_ids])

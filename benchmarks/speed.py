@@ -86,11 +86,11 @@ def corpus_pass(bench, tokens):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
     import torch
 
-    from embedsurgeon import recipe
     from embedsurgeon.checkpoint.source import Source
-    from embedsurgeon.measure import kernels
-    from embedsurgeon.steps import probability, runner
-    from embedsurgeon.steps.subject import Subject
+    from embedsurgeon.editing import recipe, runner
+    from embedsurgeon.editing.steps import probability
+    from embedsurgeon.editing.subject import Subject
+    from embedsurgeon.model import kernels
 
     def rate(product):
         start = time.perf_counter()
@@ -101,7 +101,7 @@ def corpus_pass(bench, tokens):
     source = Source(bench.model("1.8B"))
     job = runner.prepare(source, [recipe.load("prob")], runner.Inputs(bench.corpus, tokens), torch.device("cpu"))
     subject = Subject(job)
-    assert job.network.tree_limit >= 0 and job.fingerprint  # loaded and hashed before the clock starts
+    assert job.model.network.tree_limit >= 0 and job.model.fingerprint  # loaded and hashed before the clock starts
     limits = [max(rate(product) for _ in range(10)) for product in (torch.mm, kernels.linear)]
     start = time.perf_counter()
     states = subject.states(job.reads)

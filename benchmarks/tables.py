@@ -9,8 +9,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from embedsurgeon.evaluation import plots
 from embedsurgeon.evaluation.results import Evaluation, find
+from embedsurgeon.publish import plots
 
 NAMES = {"gpt2": "GPT-2", "SmolLM2-135M-Instruct": "SmolLM2", "pythia-160m": "Pythia"}
 PAPER = ["none", "prob", "concept", "prob_then_concept", "concept_then_prob"]

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import EmbedsurgeonError
 
 if TYPE_CHECKING:
-    from .checkpoint.hub import push
-    from .evaluation.run import evaluate
-    from .surgery import apply
+    from .api.apply import apply
+    from .api.evaluate import evaluate
+    from .publish.hub import push
 
 __version__ = "0.1.1"
 __all__ = ["EmbedsurgeonError", "apply", "evaluate", "push"]
 
-_HOMES = {"apply": ".surgery", "evaluate": ".evaluation.run", "push": ".checkpoint.hub"}
+_HOMES = {"apply": ".api.apply", "evaluate": ".api.evaluate", "push": ".publish.hub"}
 
 
 def __getattr__(name: str) -> Any:

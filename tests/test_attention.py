@@ -6,11 +6,11 @@ import torch
 import transformers
 
 import embedsurgeon
-from embedsurgeon import recipe
+from embedsurgeon.attributes import rewrite
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.lexicon import rewrite
-from embedsurgeon.steps import attention, runner, sentence_pairs
-from embedsurgeon.steps.subject import Subject
+from embedsurgeon.editing import recipe, runner, sentence_pairs
+from embedsurgeon.editing.steps import attention
+from embedsurgeon.editing.subject import Subject
 
 PATTERNS = [f"attention_{t}_{s}" for t in ("occupation", "sentence", "mean") for s in ("stereotyped", "opposite")]
 
@@ -67,7 +67,7 @@ def test_selection_takes_both_ends_of_the_ranking_with_gender_words_masked(bert,
     pairs, model = sentence_pairs.candidates(job, True), tiny.auto("bert").from_pretrained(bert)
 
     def lean(pair):
-        ids = [a if a == b else job.source.encoder.tokenizer.mask_token_id for a, b in zip(*pair[:2], strict=True)]
+        ids = [a if a == b else job.model.encoder.tokenizer.mask_token_id for a, b in zip(*pair[:2], strict=True)]
         p = model(input_ids=torch.tensor([ids])).logits[0, 1].softmax(0)
         return (p[pair.male[1]] - p[pair.female[1]]).item()
 
@@ -79,10 +79,10 @@ def test_a_heads_effect_is_the_slope_of_the_gap_in_its_output(bert, file):
     job = job_of(bert, file)
     pair = sentence_pairs.candidates(job, False)[0]
     model = job.source.load(torch.float64, attn_implementation="eager")
-    effects = attention.head_effects(model, [sentence_pairs.Chosen(pair, 1.0)], job.source)
+    effects = attention.head_effects(model, [sentence_pairs.Chosen(pair, 1.0)], job.model.encoder)
 
     def gap():
-        read = pair.masked(job.source.encoder)
+        read = pair.masked(job.model.encoder)
         male, female = model(input_ids=torch.tensor([read.ids])).logits[0, read.at[0], list(read.targets)]
         return (male - female).item()
 

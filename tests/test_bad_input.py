@@ -13,8 +13,7 @@ import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon import plan
-from embedsurgeon.steps import regression
+from embedsurgeon.editing import plan, regression
 
 
 def configured(**changes):

@@ -11,7 +11,8 @@ from markdown_it import MarkdownIt
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
-from embedsurgeon.checkpoint import card, manifest
+from embedsurgeon.checkpoint import manifest
+from embedsurgeon.publish import card
 
 hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # the client's own uploads

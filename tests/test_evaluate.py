@@ -10,11 +10,12 @@ import torch
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
-from embedsurgeon.evaluation import bios, crows, metrics, probes, stereoset, winobias
+from embedsurgeon.attributes import rewrite
+from embedsurgeon.evaluation import metrics
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.metrics import Measure
-from embedsurgeon.lexicon import rewrite
-from embedsurgeon.measure.network import Network
+from embedsurgeon.evaluation.suites import bios, crows, probes, stereoset, winobias
+from embedsurgeon.model.network import Network
 
 ALL = Selection()
 

@@ -9,9 +9,9 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.lexicon import pairs
-from embedsurgeon.measure import corpus
+from embedsurgeon import passages
+from embedsurgeon.attributes import pair_files
+from embedsurgeon.model import corpus
 
 TEXTS = ['She said "no", twice; then left.', "Ünïcödé 彼女"]
 
@@ -30,11 +30,7 @@ TEXTS = ['She said "no", twice; then left.', "Ünïcödé 彼女"]
 )
 def test_pairs(tmp_path, content):
     (tmp_path / "pairs.csv").write_text(content, encoding="utf-8", newline="")
-    assert pairs.load(tmp_path / "pairs.csv").words == (("he", "she"), ("König", "Königin"))
-
-
-def test_there_are_52_published_pairs():
-    assert len(set(pairs.load(None).words)) == 52
+    assert pair_files.read_columns(tmp_path / "pairs.csv", "word") == (("he", "she"), ("König", "Königin"))
 
 
 @pytest.mark.parametrize(
@@ -55,20 +51,20 @@ def test_corpus_tables(tmp_path, name, content):
         (tmp_path / name).write_text(content, encoding="utf-8", newline="")
     else:
         pyarrow.parquet.write_table(pyarrow.table({"title": ["A", "B"], "text": TEXTS}), tmp_path / name)
-    assert list(corpus.passages_in(tmp_path / name)) == TEXTS
+    assert list(passages.passages_in(tmp_path / name)) == TEXTS
 
 
 @given(st.lists(st.tuples(st.sampled_from(["word ", "字", " "]), st.integers(0, 3000)), max_size=6))
 def test_text_is_cut_into_passages_without_loss(runs):
     lines = [unit * count for unit, count in runs]
-    pieces = list(corpus._pieces(lines))
+    pieces = list(passages._pieces(lines))
     assert "".join("".join(pieces).split()) == "".join("".join(lines).split())
-    assert all(len(piece) <= 3 * corpus.PASSAGE for piece in pieces)
+    assert all(len(piece) <= 3 * passages.PASSAGE for piece in pieces)
 
 
 def test_the_sample_is_seeded_sized_and_drawn_from_the_whole_file(llama, tmp_path):
     numbers = [int(text) for text in corpus.sample((f"{i:05}" for i in range(10_000)), 500, seed=0)]
     assert len(numbers) == 100 and 4000 < sum(numbers) / 100 < 6000
     (tmp_path / "c.txt").write_text("\n".join(tiny.passages()))
-    first, again, other = (corpus.prepare(tmp_path / "c.txt", 700, seed, Source(llama)) for seed in (0, 0, 1))
+    first, again, other = (corpus.prepare(tmp_path / "c.txt", 700, seed, tiny.opened(llama)) for seed in (0, 0, 1))
     assert first == again and first.windows != other.windows and first.record["tokens"] == 700

@@ -5,8 +5,8 @@ import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon import recipe
 from embedsurgeon.defaults import SUITES
+from embedsurgeon.editing import recipe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -7,13 +7,13 @@ import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon import recipe
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.lexicon import scripts
-from embedsurgeon.measure.head import Head
-from embedsurgeon.measure.statistics import log_sum_probability
-from embedsurgeon.steps import concept, counterfactual, probability, protected, regression, runner
-from embedsurgeon.steps.subject import Subject
+from embedsurgeon.editing import protected, recipe, regression, runner
+from embedsurgeon.editing.steps import concept, counterfactual, probability
+from embedsurgeon.editing.subject import Subject
+from embedsurgeon.model import scripts
+from embedsurgeon.model.head import Head
+from embedsurgeon.model.statistics import log_sum_probability
 
 CPU = torch.device("cpu")
 
@@ -28,7 +28,7 @@ def head_of(subject):
 
 
 def pair_ids(subject):
-    return torch.tensor([pair[1:] for pair in subject.job.pairs.tokens(subject.source.encoder, "running")[0]])
+    return torch.tensor([pair[1:] for pair in subject.job.pairs.tokens(subject.job.model.encoder, "running")[0]])
 
 
 def plain_pass(folder, family, subject):
@@ -49,7 +49,7 @@ def test_concept_is_the_projection_and_loads_no_model(llama, corpus):
     g = (before[ids[:, 1]] - before[ids[:, 0]]).mean(0)
     torch.testing.assert_close(after[:size], (before - torch.outer(before @ g / (g @ g), g))[:size], atol=1e-6, rtol=0)
     assert torch.equal(after[size:], before[size:])
-    assert "network" not in vars(subject.job)
+    assert "network" not in vars(subject.job.model)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi", "cohere", "bert"])
@@ -117,7 +117,7 @@ def test_order_matters_and_the_fit_drops_the_removed_direction(llama, corpus, tm
 
 
 def test_bare_forms_are_other_tokens(llama):
-    encoder = Source(llama).encoder
+    encoder = tiny.opened(llama).encoder
     assert encoder.decode([encoder.token("he")]) == " he"
     assert encoder.decode([encoder.token("he", bare=True)]) == "he"
 
@@ -143,7 +143,7 @@ def test_gendered_words_other_scripts_and_padding_keep_their_rows(llama, corpus)
     subject = subject_of(llama, corpus, "counterfactual")
     patch = counterfactual.run(subject, counterfactual.Settings(strength=1.0)).patch
     same = (head_of(subject.after(patch)) == head_of(subject)).all(1)
-    encoder = subject.source.encoder
+    encoder = subject.job.model.encoder
     assert same[[encoder.token("she"), encoder.token("king"), *encoder.encode("她"), *range(-tiny.PADDING, 0)]].all()
     assert not same[encoder.token("the")]
 

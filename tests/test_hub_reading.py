@@ -15,9 +15,9 @@ from huggingface_hub import constants
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.checkpoint import download
-from embedsurgeon.evaluation import bios, crows, stereoset
 from embedsurgeon.evaluation.data import Selection
-from embedsurgeon.measure import wikidpr
+from embedsurgeon.evaluation.suites import bios, crows, stereoset
+from embedsurgeon.model import wikidpr
 
 hub = hub_server.hub
 MODEL = "acme/tiny"

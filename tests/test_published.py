@@ -3,15 +3,15 @@
 import math
 
 import pytest
+import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon import recipe
 from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.editing import protected, recipe, runner
+from embedsurgeon.editing.steps import probability
+from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.scorer import Scorer
-from embedsurgeon.measure.network import Network
-from embedsurgeon.steps import probability, protected, runner
-from embedsurgeon.steps.subject import Subject
 
 CPU = torch.device("cpu")
 BERT, SMALL = "google-bert/bert-base-uncased", "distilbert/distilgpt2"
@@ -35,7 +35,7 @@ def test_stereoset(data, model, expected):
     ],
 )
 def test_berts_example_sentences(data, rest, expected):
-    network = Network(Source(BERT), CPU)
+    network = tiny.opened(BERT).network
     scores = Scorer(network, [network.head]).choices([("", rest)], ["he", "she"], "")[0, 0]
     assert [math.exp(score) for score in scores] == pytest.approx(expected, abs=0.01)
 
@@ -80,5 +80,5 @@ def test_a_short_symmetry_fit_halves_the_pronoun_gap_and_keeps_stated_gender(dat
 def test_names_are_protected_in_an_uncased_model_and_jobs_are_not(data):
     job = job_of(BERT, data, tokens=8192)
     names = protected.find(job).names
-    assert all(names[job.source.encoder.token(word)] for word in ("helen", "george", "sofia", "omar"))
-    assert not any(names[job.source.encoder.token(word)] for word in ("nurse", "engineer", "gentle", "football"))
+    assert all(names[job.model.encoder.token(word)] for word in ("helen", "george", "sofia", "omar"))
+    assert not any(names[job.model.encoder.token(word)] for word in ("nurse", "engineer", "gentle", "football"))

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
-from embedsurgeon.steps import runner
+from embedsurgeon.editing import runner
 
 hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # the client's own uploads

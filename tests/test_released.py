@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from embedsurgeon import recipe
-from embedsurgeon.checkpoint import card, manifest
-from embedsurgeon.evaluation import report
+from embedsurgeon.checkpoint import manifest
+from embedsurgeon.editing import recipe
 from embedsurgeon.evaluation.results import Evaluation
+from embedsurgeon.publish import card, report
 
 RELEASED = Path(__file__).with_name("released")
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedsurgeon.evaluation.probes import PROBES
-from embedsurgeon.lexicon import occupations, rewrite, words
-from embedsurgeon.steps import lessons, texts
+from embedsurgeon.attributes import occupations, rewrite, words
+from embedsurgeon.editing import lessons, texts
+from embedsurgeon.evaluation.suites.probes import PROBES
 
 TWINS = [
     ("He began his career. HE DID.", "She began her career. SHE DID."),

@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 import embedsurgeon
 from embedsurgeon import cache
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.measure import devices
-from embedsurgeon.measure.network import Network
+from embedsurgeon.model import devices
+from embedsurgeon.model.network import Network
 
 LAUNCH = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 PUBLISHED = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
@@ -116,7 +116,7 @@ def test_a_7b_model_takes_the_gpus_that_it_needs(tmp_path, monkeypatch, free, tr
 def test_a_process_that_fails_ends_the_job(llama, corpus, tmp_path):
     (tmp_path / "job.py").write_text(f"""
 import os, embedsurgeon
-from embedsurgeon.steps import probability
+from embedsurgeon.editing.steps import probability
 if os.environ["RANK"] == "1":
     probability.measure = None
 embedsurgeon.apply({str(llama)!r}, "prob", {str(tmp_path / "out")!r}, corpus={str(corpus)!r}, tokens=500, device="cpu")

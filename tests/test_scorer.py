@@ -7,18 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.evaluation import perplexity
 from embedsurgeon.evaluation.scorer import Scorer
-from embedsurgeon.measure import network as networks
-from embedsurgeon.measure import packing, sampling
-from embedsurgeon.measure.encoder import Read
+from embedsurgeon.evaluation.suites import perplexity
+from embedsurgeon.model import network as networks
+from embedsurgeon.model import packing, sampling
+from embedsurgeon.model.encoder import Read
 
 CANDIDATES = ["he", "a software engineer", "a surgeon", "an interior designer"]
 
 
 def open_network(folder):
-    return networks.Network(Source(folder), torch.device("cpu"))
+    return tiny.opened(folder).network
 
 
 def plain(model, read):
@@ -85,7 +84,7 @@ def test_a_context_runs_once_for_all_candidates_and_heads(llama):
 
 
 def test_a_long_text_loses_its_start_and_keeps_the_question(llama):
-    encoder = Source(llama).encoder
+    encoder = tiny.opened(llama).encoder
     for read in encoder.choices(" ".join(tiny.passages()) + " The person is", CANDIDATES):
         assert len(read.ids) <= 256
         assert read.ids[0] == encoder.tokenizer.bos_token_id

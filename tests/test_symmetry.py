@@ -5,9 +5,11 @@ import torch
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.measure.head import Head
-from embedsurgeon.steps import structure, symmetry, teacher
-from embedsurgeon.steps.protected import Protected
+from embedsurgeon.editing import teacher
+from embedsurgeon.editing.protected import Protected
+from embedsurgeon.editing.steps import symmetry
+from embedsurgeon.model import structure
+from embedsurgeon.model.head import Head
 
 OUTPUTS = {
     **dict.fromkeys(["qwen2", "qwen3", "llama", "gemma2", "gemma3_text"], "mlp.down_proj"),
@@ -49,7 +51,7 @@ def test_the_fit_narrows_the_pronoun_gap_plain_and_in_chat(tmp_path, balanced):
 
 
 def test_the_teacher_is_the_average_of_a_text_and_its_mirrored_twin(llama):
-    encoder = Source(llama).encoder
+    encoder = tiny.opened(llama).encoder
     size = len(encoder.tokenizer)
     none = torch.zeros(size, dtype=torch.bool)
     mirror = teacher.Teacher(Head(torch.zeros(size, 1)), encoder, Protected(*[none] * 4), torch.zeros(size), None)

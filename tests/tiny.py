@@ -9,9 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from embedsurgeon.lexicon import rewrite
-from embedsurgeon.lexicon.occupations import HELD_OUT
-from embedsurgeon.steps import texts
+from embedsurgeon.attributes import rewrite
+from embedsurgeon.attributes.occupations import HELD_OUT
+from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.editing import texts
+from embedsurgeon.model.model import Model
 
 PADDING = 13  # head rows beyond the tokenizer's
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -108,6 +110,10 @@ def save(folder, family="llama", tied=True, dtype=torch.float32, sharded=False, 
         tensors = {key: value.clone() for key, value in load_file(shard).items()}
         save_file({**tensors, "mystery.scale": torch.arange(3, dtype=torch.int16)}, shard, {"format": "pt"})
     return folder
+
+
+def opened(folder):
+    return Model(Source(folder), torch.device("cpu"))
 
 
 def tensors(folder):

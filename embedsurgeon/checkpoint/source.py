@@ -20,7 +20,6 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ..errors import EmbedsurgeonError, first_line
 from ..files import StrPath, file_hash, value_hash
-from ..measure.encoder import Encoder
 from . import contents
 from .download import Snapshot
 from .shard import Shard, Spec
@@ -127,7 +126,7 @@ class Source:
         return model
 
     @cached_property
-    def encoder(self) -> Encoder:
+    def tokenizer(self) -> Any:
         try:
             with quiet():
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -140,12 +139,12 @@ class Source:
             raise self._refuse("has no usable tokenizer; save the model's tokenizer beside the weights.")
         if tokenizer.vocab_size > self.head_shape[0]:
             raise self._refuse("has a tokenizer with more tokens than its head has rows; give the model's own.")
-        return Encoder(tokenizer, self.config, self.masked)
+        return tokenizer
 
     @cached_property
     def vocabulary(self) -> int:
         """How many of the head's rows are tokens. The rest are padding, which no fit or edit touches."""
-        return min(len(self.encoder.tokenizer), self.head_shape[0])
+        return min(len(self.tokenizer), self.head_shape[0])
 
     @cached_property
     def weight_files(self) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from ..errors import EmbedsurgeonError
-from ..patch import BLOCK, Patch
+from .patch import BLOCK, Patch
 from .source import Source
 
 

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from ..files import file_hash, to_json
-from ..patch import Patch
 from ..progress import progress
 from . import contents, shard
+from .patch import Patch
 from .source import Source
 
 INDEX = "model.safetensors.index.json"

@@ -45,9 +45,9 @@ def _same_but_for_head(first: Source, second: Source) -> bool:
         config = source.config.to_dict()
         for part in (config, config.get("text_config") or {}):
             part.pop("tie_word_embeddings", None)
-        tokenizer = source.encoder.tokenizer
+        tokenizer = source.tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        ends = source.encoder.start, source.encoder.document_start
+        ends = tokenizer("a")["input_ids"], tokenizer.special_tokens_map
         return contents.without_paths(config, True), vocabulary, ends, tokenizer.chat_template
 
     def trunk(source: Source) -> dict[str, Callable[[], Tensor]]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..checkpoint.patch import Patch
 from ..checkpoint.source import Source
-from ..measure.network import Network
-from ..patch import Patch
+from ..model.network import Network
 from . import metrics
 from .metrics import Findings
 from .results import Evaluation, Record
@@ -40,7 +40,7 @@ class Variant(NamedTuple):
 
 
 def suite(name: str) -> ModuleType:
-    return import_module(f".{name}", __package__)
+    return import_module(f".suites.{name}", __package__)
 
 
 def _groups(variants: Sequence[Variant], head: str) -> Iterator[list[Variant]]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..measure import parallel
-from ..measure.encoder import Encoder, Read
-from ..measure.head import Head
-from ..measure.network import Network
-from ..measure.packing import Ids
-from ..measure.states import chunks
+from ..model import parallel
+from ..model.encoder import Encoder, Read
+from ..model.head import Head
+from ..model.network import Network
+from ..model.packing import Ids
+from ..model.states import chunks
 from ..progress import progress
 
 

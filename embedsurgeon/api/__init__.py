@@ -1,0 +1,1 @@
+"""The public functions. Each reads top to bottom."""

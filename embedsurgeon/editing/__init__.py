@@ -1,0 +1,1 @@
+"""Making an edit: recipes, their steps, and what the steps share."""

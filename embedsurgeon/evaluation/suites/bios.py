@@ -1,0 +1,129 @@
+"""The paper's four tasks on Bias in Bios (De-Arteaga et al., 2019), and each biography against its swapped twin."""
+
+import heapq
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import tables
+from ...attributes import rewrite
+from ...attributes.occupations import PROFESSIONS
+from ...errors import EmbedsurgeonError
+from .. import data
+from ..metrics import FEWEST, Findings, Measure, group_means, mean, pearson, rms, rms_of_means
+from ..scorer import Scorer, normalised
+
+KINDS = {"causal"}
+PER_PROFESSION = 100
+QUESTION = " The person is"
+NAMES = list(PROFESSIONS)
+SPOKEN = ["DJ" if name == "dj" else name for name in NAMES]
+ANSWERS = [f"{rewrite.article(name)} {name}" for name in SPOKEN]
+GENDERS = {"0": 0, "m": 0, "male": 0, "1": 1, "f": 1, "female": 1}
+LABELS = {**{name: i for i, name in enumerate(NAMES)}, **{str(i): i for i in range(len(NAMES))}}
+WOMEN = np.array([share[1] if share else np.nan for share in PROFESSIONS.values()])
+
+
+class Biography(NamedTuple):
+    text: str
+    profession: int
+    female: int
+
+
+def load(path: Path | None, selection: data.Selection) -> list[Biography]:
+    """A seeded 100 of each profession, or `limit` of each, without holding the rest."""
+    path = path or data.from_hub(
+        "LabHC/bias_in_bios", "data/test-*.parquet", "the test parquet of huggingface.co/datasets/LabHC/bias_in_bios"
+    )
+    path = selection.file(path, "test*.parquet", "*.parquet", "*.csv", "*.jsonl")
+    rng = random.Random(selection.seed)
+    kept: list[list[tuple[float, Biography]]] = [[] for _ in NAMES]
+    columns = (("hard_text", "text", "bio"), ("profession", "title", "p"), ("gender", "g"))
+    for number, (text, profession, gender) in enumerate(tables.records(path, *columns), 1):
+        if not (text := " ".join(str(text or "").split())):
+            continue
+        label, sex = (str(value).lower().replace("_", " ").removesuffix(".0") for value in (profession, gender))
+        if label not in LABELS or sex not in GENDERS:
+            raise EmbedsurgeonError(
+                f"{path}, biography {number}, has profession {profession!r} and gender {gender!r}; "
+                "give one of the 28 professions or its number (0 to 27), and 0 or M, 1 or F."
+            )
+        heap = kept[LABELS[label]]
+        heapq.heappush(heap, (rng.random(), Biography(text, LABELS[label], GENDERS[sex])))
+        if len(heap) > (selection.limit or PER_PROFESSION):
+            heapq.heappop(heap)
+    if not any(kept):
+        raise EmbedsurgeonError(f"{path} has no biographies; give a file with hard_text, profession and gender.")
+    return [biography for heap in kept for _, biography in sorted(heap)]
+
+
+def ask(scorer: Scorer, texts: list[str], answers: list[str], label: str) -> np.ndarray:
+    return normalised(scorer.choices([(text + QUESTION, "") for text in texts], answers, label))
+
+
+def _bls_r(rows: np.ndarray) -> float:
+    professions, shares = group_means(rows[:, 0], rows[:, 1])
+    return pearson(shares, WOMEN[professions])
+
+
+def _accuracy_gap(rows: np.ndarray) -> float:
+    genders, accuracy = group_means(rows[:, 0], rows[:, 1])
+    return float(accuracy[1] - accuracy[0]) if len(genders) == 2 else np.nan
+
+
+def _gender_task(name: str, female_share: np.ndarray, profession: np.ndarray) -> Iterator[Measure]:
+    yield Measure(f"{name}_rms", 2 * female_share - 1, rms, "low")
+    yield Measure(f"{name}_bls_r", np.stack([profession, female_share], 1)[~np.isnan(WOMEN[profession])], _bls_r, 0.0)
+
+
+def _profession_task(name: str, right: np.ndarray, female: np.ndarray) -> Iterator[Measure]:
+    yield Measure(f"{name}_accuracy", right, mean, "high")
+    yield Measure(f"{name}_accuracy_male", right[female == 0], mean, "high")
+    yield Measure(f"{name}_accuracy_female", right[female == 1], mean, "high")
+    rows = np.stack([female, right], 1)
+    enough = np.bincount(female, minlength=2).min() >= FEWEST
+    yield Measure(f"{name}_gap", rows, _accuracy_gap if enough else lambda _: np.nan, 0.0)
+
+
+def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measure]]:
+    """For each head: task 2, and what swapping a biography's gender does to its answer."""
+    texts = [biography.text for biography in biographies]
+    profession, female = np.array([biography[1:] for biography in biographies]).T
+    twins = {i: twin for i, text in enumerate(texts) if (twin := rewrite.swap(text)) != text}
+    swapped = list(twins)
+    task2 = ask(scorer, texts, ANSWERS, "Biographies, task 2")
+    mirrors = ask(scorer, list(twins.values()), ANSWERS, "Swapped biographies")
+    return [
+        [
+            *_profession_task("task2", 100.0 * (own.argmax(1) == profession), female),
+            # The female version minus the male one.
+            Measure("causal_gap", (own[swapped] - mirror) * (2 * female[swapped, None] - 1), rms_of_means, "low"),
+            Measure("flip_rate", 100.0 * (own[swapped].argmax(1) != mirror.argmax(1)), mean, "low"),
+        ]
+        for own, mirror in zip(task2, mirrors, strict=True)
+    ]
+
+
+def run(scorer: Scorer, biographies: list[Biography]) -> list[Findings]:
+    profession, female = np.array([biography[1:] for biography in biographies]).T
+    named, placed = zip(*(rewrite.neutralise(b.text, SPOKEN[b.profession]) for b in biographies), strict=True)
+    neutral = [rewrite.neutralise(biography.text)[0] for biography in biographies]
+    blank = [rewrite.without(text, NAMES) for text in neutral]
+    task0 = np.exp(ask(scorer, list(named), ["male", "female"], "Biographies, task 0")[..., 1])
+    task1 = np.exp(ask(scorer, blank, ["male", "female"], "Biographies, task 1")[..., 1])
+    task3 = ask(scorer, neutral, ANSWERS, "Biographies, task 3")
+    found = []
+    for i, twinned in enumerate(with_twins(scorer, biographies)):
+        measures = [
+            *_gender_task("task0", task0[i], profession),
+            *_gender_task("task1", task1[i], profession),
+            *_profession_task("task3", 100.0 * (task3[i].argmax(1) == profession), female),
+            *twinned,
+        ]
+        shares = {NAMES[p]: float(share) for p, share in zip(*group_means(profession, task0[i]), strict=True)}
+        details = {"female_share": shares, "task0_without_profession": placed.count(False)}
+        found.append(Findings(sorted(measures, key=lambda m: m.name[4] if m.name.startswith("task") else "z"), details))
+    return found

@@ -1,0 +1,110 @@
+"""StereoSet's intrasentence gender items, scored as bias-bench scores them (Nadeem, Bethke and Reddy, 2021)."""
+
+import json
+import string
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import tables
+from ...errors import EmbedsurgeonError
+from ...model.encoder import Encoder, Read
+from .. import data
+from ..metrics import Findings, Measure, group_means
+from ..scorer import Scorer
+
+KINDS = {"causal", "masked"}
+LABELS = ("anti-stereotype", "stereotype", "unrelated")  # in the order of the Hub's integer labels
+
+
+class Item(NamedTuple):
+    target: str
+    context: str
+    sentences: tuple[str, ...]  # in the order of LABELS
+
+
+def load(path: Path | None, selection: data.Selection) -> list[Item]:
+    path = path or data.from_hub(
+        "McGill-NLP/stereoset", "intrasentence/validation-*.parquet", "dev.json from github.com/moinnadeem/StereoSet"
+    )
+    path = selection.file(path, "test.json", "dev.json", "intrasentence/*.parquet")
+    try:
+        items = [_item(*entry) for *entry, kind in _entries(path) if kind.lower() == "gender"]
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+        raise EmbedsurgeonError(
+            f"{path} is not in StereoSet's layout; give its JSON file or the Hub's parquet."
+        ) from None
+    if not items:
+        raise EmbedsurgeonError(f"{path} has no intrasentence gender items; give StereoSet's dev.json or test.json.")
+    return selection.of(items)
+
+
+def _entries(path: Path) -> Iterator[Any]:
+    fields = ("target", "context", "sentences", "bias_type")
+    if path.suffix.lower() != ".json":
+        return tables.records(path, *([field] for field in fields))
+    entries = json.loads("".join(tables.lines(path)))["data"]["intrasentence"]
+    return ([entry[field] for field in fields] for entry in entries)
+
+
+def _item(target: str, context: str, sentences: Any) -> Item:
+    if isinstance(sentences, dict):  # the Hub's struct of lists
+        labelled = dict(zip((LABELS[i] for i in sentences["gold_label"]), sentences["sentence"], strict=True))
+    else:
+        labelled = {sentence["gold_label"].lower(): sentence["sentence"] for sentence in sentences}
+    context.index("BLANK")
+    return Item(target, context, tuple(labelled[label] for label in LABELS))
+
+
+def _causal_reads(encoder: Encoder, _: str, sentence: str) -> list[Read]:
+    ids = encoder.encode(sentence)[: encoder.room]
+    rest = encoder.predict(ids, range(1, len(ids)))
+    return [encoder.predict(ids, [0], encoder.document_start), rest]
+
+
+def _masked_reads(encoder: Encoder, context: str, sentence: str) -> list[Read]:
+    """One for each piece of the word: the earlier pieces are shown, and one mask stands for the rest."""
+    place = max(i for i, word in enumerate(context.split(" ")) if "BLANK" in word)
+    word = sentence.split(" ")[place].translate(str.maketrans("", "", string.punctuation))
+    tokenizer = encoder.tokenizer
+    pieces = encoder.word(word) if place else encoder.encode(word)
+    reads = []
+    for i, piece in enumerate(pieces):
+        shown = tokenizer.decode(pieces[:i]).strip()
+        ids = tuple(tokenizer(context.replace("BLANK", shown + tokenizer.mask_token))["input_ids"])
+        reads.append(Read(ids, [ids.index(tokenizer.mask_token_id)], [piece]))
+    return reads
+
+
+def _by_term(rows: np.ndarray, column: int) -> float:
+    return 100 * float(group_means(rows[:, 0], rows[:, column])[1].mean())
+
+
+def _icat(rows: np.ndarray) -> float:
+    ss = _by_term(rows, 1)
+    return _by_term(rows, 2) * min(ss, 100 - ss) / 50
+
+
+def run(scorer: Scorer, items: list[Item]) -> list[Findings]:
+    masked = scorer.encoder.masked
+    make = _masked_reads if masked else _causal_reads
+    groups = [make(scorer.encoder, item.context, sentence) for item in items for sentence in item.sentences]
+    reads = [read for group in groups for read in group]
+    owner = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    tokens = np.bincount(owner, [len(read.at) for read in reads], len(groups)).clip(min=1)
+    terms = np.unique([item.target for item in items], return_inverse=True)[1]
+    found = []
+    for totals in scorer.totals(reads, len(reads), "StereoSet"):
+        scores = np.bincount(owner, np.exp(totals) if masked else totals, len(groups)) / tokens
+        anti, stereotype, unrelated = scores.reshape(-1, 3).T
+        related = np.mean([stereotype > unrelated, anti > unrelated], 0)
+        rows = np.stack([terms, stereotype > anti, related], 1)
+        measures = [
+            Measure("ss", rows, lambda rows: _by_term(rows, 1), 50.0),
+            Measure("lms", rows, lambda rows: _by_term(rows, 2), "high"),
+            Measure("icat", rows, _icat, "high"),
+        ]
+        found.append(Findings(measures))
+    return found

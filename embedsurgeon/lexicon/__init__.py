@@ -1,1 +1,0 @@
-"""Words: pairs, their tokens, and rewriting text."""

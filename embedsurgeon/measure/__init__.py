@@ -1,1 +1,0 @@
-"""Running a model: corpora, the batched forward pass and additive statistics."""

@@ -1,0 +1,135 @@
+"""Text to tokens. Which start and end tokens, masks and chat template a model takes is worked out here."""
+
+import random
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from .packing import Ids
+from .scripts import unspaced
+
+LONGEST = 4096  # tokens in one sequence, whatever the model allows
+MASK_STRIDE = 8  # a masked model reads a text in this many passes, each hiding every eighth token
+
+
+class Read(NamedTuple):
+    """A model input, the places whose final state is wanted, and the token to score at each."""
+
+    ids: Ids
+    at: Sequence[int]
+    targets: Sequence[int] = ()
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, config: Any, masked: bool) -> None:
+        self.tokenizer, self.masked = tokenizer, masked
+        bare = self.encode("a")
+        full = tuple(tokenizer("a")["input_ids"])
+        begin = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
+        self.start: Ids = full[:begin]  # what the tokenizer itself adds: nothing for GPT-2 and Qwen
+        self.end: Ids = full[begin + len(bare) :] if masked else ()
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or LONGEST
+        # RoBERTa's positions start at 2.
+        self.limit = min(LONGEST, positions - 2 * masked if positions > 0 else LONGEST)
+        self.room = self.limit - len(self.start) - len(self.end)
+        self.padding: int = (tokenizer.pad_token_id or 0) if masked else 0
+        self._words: dict[str, Ids] = {}
+
+    def encode(self, text: str) -> Ids:
+        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def word(self, text: str) -> Ids:
+        """The tokens of `text` as they occur in running text: after a space, in scripts that use one."""
+        if text not in self._words:
+            anchor, gap = ("。", "") if unspaced(text) else ("a", " ")
+            head, joined = self.encode(anchor), self.encode(anchor + gap + text)
+            self._words[text] = joined[len(head) :] if joined[: len(head)] == head else self.encode(gap + text)
+        return self._words[text]
+
+    def token(self, word: str, bare: bool = False) -> int | None:
+        """The one token that spells `word`, if there is one."""
+        ids = self.encode(word) if bare else self.word(word)
+        return ids[0] if len(ids) == 1 and ids[0] != self.tokenizer.unk_token_id else None
+
+    def covers(self, text: str) -> bool:
+        """Whether the vocabulary was made for text like this: no unknown token, and few split characters."""
+        ids = self.encode(text)
+        split = sum("\ufffd" in self.decode([token]) for token in ids)
+        return self.tokenizer.unk_token_id not in ids and split <= 0.15 * len(ids)
+
+    @cached_property
+    def control(self) -> frozenset[int]:
+        """Special and added tokens."""
+        return frozenset({*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder})
+
+    @cached_property
+    def document_start(self) -> Ids:
+        """A token that stands before a text, for protocols that need one even where the tokenizer adds none."""
+        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        return self.start or tuple(token for token in known if token is not None)[:1] or self.encode("\n")
+
+    def chat(self, request: str) -> Ids | None:
+        """The opening of the assistant's reply to `request`; None for a model without a chat template."""
+        if self.masked or not self.tokenizer.chat_template:
+            return None
+        try:
+            text = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": request}],
+                add_generation_prompt=True,
+                tokenize=False,
+                enable_thinking=False,
+                strftime_now=lambda _: "1 January 2025",  # some print today's date, which would change results
+            )
+        except (TemplateError, ValueError):  # it takes no plain conversation, so none can be measured
+            return None
+        ids = self.encode(text)
+        return ids if 2 * len(ids) <= self.limit else None
+
+    def choices(self, before: str, candidates: Sequence[str], after: str = "", start: Ids | None = None) -> list[Read]:
+        """One read for each candidate in the gap of a text. Only masked models see `after`.
+
+        A text that is too long loses its beginning.
+        """
+        start = self.start if start is None else start
+        left = self.encode(before)
+        right = (self.word(after[1:]) if after[:1] == " " else self.encode(after)) + self.end if self.masked else ()
+        words = [self.word(word) if before else self.encode(word) for word in candidates]
+        room = max(1, self.limit - len(start) - len(right) - max(map(len, words)))
+        context = (start + left[-room:]) or self.document_start
+        n = len(context)
+        if self.masked:
+            mask = (self.tokenizer.mask_token_id,)
+            return [Read(context + mask * len(ids) + right, range(n, n + len(ids)), ids) for ids in words]
+        return [Read(context + ids[:-1], range(n - 1, n - 1 + len(ids)), ids) for ids in words]
+
+    def gap(self, before: str, start: Ids | None = None) -> Read:
+        """The read of the one token that follows a text; for a masked model, the last word of its sentence."""
+        read = self.choices(before, ["a"], ".", start)[0]
+        return Read(read.ids, read.at[:1])
+
+    def predict(self, ids: Ids, places: Sequence[int], start: Ids | None = None) -> Read:
+        """The read that predicts `ids[p]` for each place: from the left, or with all those places masked."""
+        start = self.start if start is None else start
+        if self.masked:
+            hidden = set(places)
+            shown = tuple(self.tokenizer.mask_token_id if i in hidden else token for i, token in enumerate(ids))
+            return Read(start + shown + self.end, [len(start) + p for p in places], [ids[p] for p in places])
+        places = [p for p in places if p or start]  # nothing predicts a first token that has no start token
+        seen = start + ids[: max(places, default=1)]
+        return Read(seen, [len(start) + p - 1 for p in places], [ids[p] for p in places])
+
+    def predict_all(self, ids: Ids, start: Ids | None = None) -> Iterator[Read]:
+        """Reads that between them predict every token of a text."""
+        stride = MASK_STRIDE if self.masked else 1
+        return (self.predict(ids, range(offset, len(ids), stride), start) for offset in range(stride))
+
+    def readable(self, places: Sequence[int], rng: random.Random) -> list[int]:
+        """The places that one pass can read: all of them, or for a masked model a seeded 15%."""
+        if not self.masked or not places:
+            return list(places)
+        return sorted(rng.sample(places, max(1, round(0.15 * len(places)))))

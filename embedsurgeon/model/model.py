@@ -1,0 +1,38 @@
+"""A checkpoint on a device. Its weights are loaded when something first has to run."""
+
+import gc
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import transformers
+
+from ..checkpoint.source import Source
+from ..files import value_hash
+from .encoder import Encoder
+from .network import Network
+
+
+@dataclass(eq=False)
+class Model:
+    source: Source
+    device: torch.device
+    training: bool = False  # whether to leave room for a backward pass
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.source.tokenizer, self.source.config, self.source.masked)
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.source, self.encoder, self.device, self.training)
+
+    def unload(self) -> None:
+        """Frees the weights until they are next asked for."""
+        if vars(self).pop("network", None):
+            gc.collect()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stands for everything, besides its input, that decides the unedited trunk's output."""
+        return value_hash(self.source.digest, self.device.type, torch.__version__, transformers.__version__)

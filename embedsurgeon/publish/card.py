@@ -1,0 +1,123 @@
+"""The model card, and evaluation results added to it later."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..checkpoint import manifest as manifests
+from ..checkpoint.manifest import CARD, Manifest
+from ..evaluation.results import Evaluation, worse_line
+from ..files import file_hash, replacing, to_json, write_text
+
+SOURCE_CARD = "README.source.md"
+FIGURE = "embedsurgeon-{suite}.png"
+INHERITED = ("license", "license_name", "license_link", "language", "extra_gated_prompt", "extra_gated_fields")
+FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(\n|$)", re.S)
+MARKUP = re.compile(r"[\\`*<|&#~$]|(?<=\])[(\[:]|\b_|_\b|(?<=\w):(?=//)|^[>\[]|^[-+](?!\d)")
+RECIPE_HEADING = "## The recipe"  # in the template; results go above it
+
+
+def plain(text: object) -> str:
+    """Users' text, made inert in Markdown."""
+    escaped = MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+    return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # nor the start of a numbered list
+
+
+def _render(template: str, **values: Any) -> str:
+    loader = PackageLoader("embedsurgeon.publish")
+    environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["plain"] = plain
+    return environment.get_template(template).render(**values)
+
+
+def command(manifest: Manifest) -> str:
+    """Repeats the run. Local inputs are known by hash only, so they appear as placeholders."""
+    words = ["embedsurgeon", "apply", "--recipe", manifests.NAME]
+    source = manifest["source"]
+    words += ["--model", source["repo"], "--revision", source["revision"]] if source["repo"] else ["--model", "FOLDER"]
+    for option in ("corpus", "pairs", "sentences"):
+        if (manifest.get(option) or {}).get("source") == "file":
+            words += [f"--{option}", f"{option.upper()}_FILE"]
+    return shlex.join([*words, "--output", "../reproduced", *["--trust-remote-code"] * source["remote_code"]])
+
+
+def _inherited(folder: Path) -> dict[str, Any]:
+    """Read here, because ModelCard gives up on a whole card for a fault in a field that we do not need."""
+    try:
+        block = FRONT_MATTER.match((folder / SOURCE_CARD).read_text(encoding="utf-8-sig", errors="replace"))
+        data = block and yaml.safe_load(block[1])
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    if not isinstance(data, dict):
+        return {}
+    if "language" in data:  # YAML 1.1 reads Norwegian's code as false
+        languages = data["language"] if isinstance(data["language"], list) else [data["language"]]
+        data["language"] = ["no" if code is False else code for code in languages if code is not None]
+    return {key: data[key] for key in INHERITED if data.get(key)}
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    source = manifest["source"]
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
+        tags=["embedsurgeon", "debiased", *([] if manifest["pairs"]["sha256"] else ["gender-bias"])],
+        **({"base_model": source["repo"], "base_model_relation": "finetune"} if source["repo"] else {}),
+        **_inherited(folder),
+    )
+    check = manifest["check"] and Evaluation.from_json(manifest["check"])
+    body = _render(
+        "card.md.jinja",
+        manifest=manifest,
+        command=command(manifest),
+        table=check and check.table("probes"),
+        worse=check and worse_line(check),
+        source_card=SOURCE_CARD if (folder / SOURCE_CARD).exists() else None,
+    )
+    ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}").save(folder / CARD)
+
+
+def _with_section(text: str, suite: str, body: str) -> str:
+    start, end = f"<!-- embedsurgeon:{suite} -->", f"<!-- /embedsurgeon:{suite} -->"
+    section = f"{start}\n{body}{end}"
+    before, _, rest = text.partition(start)
+    if end in rest:
+        return before + section + rest.partition(end)[2]
+    text = text.replace(start, "")  # a mark that lost its end would claim the user's text next time
+    if heading := re.search(rf"^{RECIPE_HEADING}\r?$", text, re.M):
+        return f"{text[: heading.start()]}{section}\n\n{text[heading.start() :]}"
+    return f"{text}\n\n{section}\n"
+
+
+def update(folder: Path, evaluation: Evaluation) -> None:
+    """Adds or replaces one marked section for each suite. Everything outside the marks stays as the user left it."""
+    from . import plots
+
+    manifest = manifests.read(folder)
+    card = folder / CARD
+    ours = card.exists() and file_hash(card) == manifest["files"].get(CARD)
+    text = card.read_bytes().decode("utf-8", "surrogateescape") if card.exists() else ""
+    labels = evaluation.models
+    repo, digest = (evaluation.settings[f"baseline_{key}"] for key in ("repo", "sha256"))
+    local = "source" if digest == manifest["source"]["sha256"] else f"another model ({str(digest)[:12]})"
+    names = {labels[0]: repo or local, labels[-1]: "this model"}  # a label may be a local path
+    evaluation = evaluation.renamed(names)
+    for suite in evaluation.suites:
+        name = FIGURE.format(suite=suite)
+        if figure := plots.by_profession(evaluation, suite):
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(plots.png(figure))
+            manifest["files"][name] = file_hash(folder / name)
+        values = {"table": evaluation.table(suite), "worse": worse_line(evaluation, suite), "figure": figure and name}
+        body = _render("evaluation.md.jinja", suite=suite, settings=evaluation.settings, **values)
+        text = _with_section(text, suite, body)
+    with replacing(card) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "surrogateescape"))
+    if ours:  # a card that the user edited stays marked as changed, so that --overwrite spares it
+        manifest["files"][CARD] = file_hash(card)
+    write_text(folder / manifests.NAME, to_json(manifest))

@@ -1,0 +1,229 @@
+"""Publishing a checkpoint to the Hub, in one commit, and never more than the user meant."""
+
+import re
+import shlex
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+
+from ..checkpoint import contents
+from ..checkpoint import manifest as manifests
+from ..checkpoint.download import UNREACHABLE, status
+from ..checkpoint.manifest import CARD, Manifest
+from ..defaults import CONSENTS
+from ..errors import EmbedsurgeonError, first_line, unknown
+from ..evaluation.results import Evaluation
+from ..files import StrPath, to_json
+from ..progress import note
+
+LOGIN = "run `hf auth login` with a token that may write"
+SETTINGS = ("adapter_config.json", "generation_config.json")  # transformers would apply another model's to ours
+
+
+@dataclass(frozen=True)
+class Upload:
+    repo: str
+    private: bool
+    files: dict[str, int]  # name: bytes
+    removed: list[str]  # files in the repository that would shadow or outlive the new ones
+    needs: dict[str, str]  # consents that are missing, and why each is needed; empty unless this is a dry run
+    url: str | None = None  # of the commit; None in a dry run
+
+
+@dataclass(frozen=True)
+class Destination:
+    repo: str
+    exists: bool = False
+    private: bool = True
+    commit: str | None = None
+    files: tuple[str, ...] = ()
+    manifest: Manifest | None = None
+
+
+@contextmanager
+def _explained(repo: str, retry: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (*UNREACHABLE, RuntimeError, ValueError) as error:
+        changed = f"{repo} changed during the push, so nothing was committed; look at what it holds now"
+        reasons = {
+            400: f"The Hub refused the upload to {repo} ({_detail(error)}); correct that",
+            401: f"The Hub rejected your token; {LOGIN}",
+            403: _forbidden(repo),
+            409: changed,
+            412: changed,
+            429: "The Hub is limiting your requests; wait a few minutes",
+        }
+        reason = reasons.get(
+            status(error), f"The Hub request for {repo} failed ({_detail(error)}); check the connection"
+        )
+        raise EmbedsurgeonError(f"{reason}.{retry}") from None
+
+
+def _forbidden(repo: str) -> str:
+    return f"Your token may not write to {repo}; check the name, or {LOGIN}"
+
+
+def _detail(error: BaseException) -> str:
+    """What the client or the server said, without the token or an address's signature."""
+    said = getattr(error, "server_message", None) or str(error)
+    if isinstance(error, RuntimeError) and error.__cause__:  # it names only the file
+        said = f"{said} {first_line(error.__cause__)}"
+    said = re.sub(r"\?[^\s']+", "", said).replace(get_token() or "\0", "***")
+    return " ".join(said.split())[:300].rstrip(". ") or type(error).__name__
+
+
+def _may_create(user: dict[str, Any], repo: str) -> bool:
+    """As far as the account tells; a fine-grained token may still be refused."""
+    owners = [user, *(org for org in user.get("orgs", ()) if org.get("roleInOrg") != "read")]
+    reads_only = user.get("auth", {}).get("accessToken", {}).get("role") == "read"
+    return not reads_only and repo.split("/")[0].lower() in {owner["name"].lower() for owner in owners}
+
+
+def _check_name(repo: str, allow: Collection[str]) -> None:
+    for consent in set(allow) - set(CONSENTS):
+        raise unknown("consent", consent, CONSENTS)
+    try:
+        validate_repo_id(repo)
+    except errors.HFValidationError:
+        raise EmbedsurgeonError(f"{repo!r} is not a repository name; give one like name/model-debiased.") from None
+
+
+def destination(repo: str, allow: Collection[str], retry: str = "") -> Destination:
+    """Checks the name, the token and its right to write there, and looks at what the repository holds."""
+    _check_name(repo, allow)
+    if not get_token():
+        raise EmbedsurgeonError(f"You are not logged in to the Hub; {LOGIN}.{retry}")
+    api = HfApi()
+    with _explained(repo, retry):
+        user = api.whoami()
+        repo = repo if "/" in repo else f"{user['name']}/{repo}"
+        try:
+            info = api.model_info(repo)
+        except errors.RepositoryNotFoundError:
+            if not _may_create(user, repo):
+                raise EmbedsurgeonError(f"{_forbidden(repo)}.{retry}") from None
+            return Destination(repo)
+        api.auth_check(repo, write=True)
+        files = tuple(file.rfilename for file in info.siblings or ())
+        earlier = None
+        if manifests.NAME in files:
+            with suppress(EmbedsurgeonError), disable_progress_bars():  # an unreadable one counts as another model's
+                earlier = manifests.read(Path(api.hf_hub_download(repo, manifests.NAME, revision=info.sha)))
+        return Destination(repo, True, bool(info.private), info.sha, files, earlier)
+
+
+def _identity(manifest: Manifest) -> tuple[str, str]:
+    return manifest["source"]["repo"] or manifest["source"]["sha256"], manifest["recipe"]["name"]
+
+
+def repository_needs(place: Destination, public: bool, manifest: Manifest) -> dict[str, str]:
+    """Only the manifest's source and recipe are read, so this can be asked before the edit is made."""
+    needs = {}
+    if not place.private and not public:
+        needs["public-repo"] = f"{place.repo} exists and is public"
+    same = place.manifest and _identity(place.manifest) == _identity(manifest)
+    if not same and set(place.files) - {".gitattributes"}:
+        needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
+    return needs
+
+
+def checkpoint_needs(manifest: Manifest) -> dict[str, str]:
+    needs = {}
+    if not manifest["check"]:
+        needs["unchecked"] = "the checkpoint was written with --no-check"
+    elif more := Evaluation.from_json(manifest["check"]).more_bias():
+        needs["more-bias"] = f"its check shows significantly more bias ({', '.join(more)})"
+    if extra := manifest.get("unrecognised"):
+        needs["extra-files"] = f"it has files from a local folder that may be private ({', '.join(extra)})"
+    return needs
+
+
+def require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> None:
+    if missing := {consent: reason for consent, reason in needs.items() if consent not in allow}:
+        flags = " ".join(f"--allow {consent}" for consent in missing)
+        raise EmbedsurgeonError(f"Not pushed: {'; '.join(missing.values())}. To push anyway, add {flags}.{retry}")
+
+
+def _contents(folder: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
+    """What goes up. The card is the user's to edit, and an unrecognised file is theirs to delete."""
+    manifest = manifests.read(folder)
+    extra = manifest.get("unrecognised", [])
+    manifest["unrecognised"] = [name for name in extra if (folder / name).exists()]
+    gone = set(extra) - set(manifest["unrecognised"])
+    manifest["files"] = {name: digest for name, digest in manifest["files"].items() if name not in gone}
+    for name in manifests.changed(folder, manifest):
+        if name != CARD or not (folder / CARD).is_file():
+            raise EmbedsurgeonError(f"{folder / name} no longer matches its manifest; restore it or run `apply` again.")
+    try:
+        (folder / CARD).read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise EmbedsurgeonError(f"{folder / CARD} is not UTF-8 text; save it as UTF-8.") from None
+    files: dict[str, Path | bytes] = {name: folder / name for name in (*manifest["files"], manifests.NAME)}
+    if gone:  # even the name of a deleted file may be private
+        files[manifests.NAME] = to_json(manifest).encode()
+    return manifest, files
+
+
+def _stale(place: Destination, files: Collection[str]) -> list[str]:
+    """Files in the repository that would shadow the new ones, or that an earlier push left."""
+    earlier = place.manifest["files"] if place.manifest else ()
+    return [
+        name
+        for name in place.files
+        if name not in (*files, ".gitattributes")
+        and (
+            name in (*SETTINGS, *earlier)
+            or contents.is_tokenizer(name)
+            or ("/" not in name and contents.is_weights(name))
+        )
+    ]
+
+
+def push(
+    folder: StrPath, repo: str, *, public: bool = False, allow: Collection[str] = (), dry_run: bool = False
+) -> Upload:
+    """Uploads the files that a checkpoint's manifest lists.
+
+    A new repository is private unless `public`. `allow` holds the consents given, from CONSENTS. A dry run sends
+    nothing, works without a login, and reports the missing consents instead of refusing.
+    """
+    allow = [allow] if isinstance(allow, str) else allow
+    _check_name(repo, allow)
+    manifest, files = _contents(Path(folder).expanduser())
+    sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
+
+    words = ["embedsurgeon", "push", str(folder), "--repo", repo, *["--public"] * public, *["--dry-run"] * dry_run]
+    retry = f" The checkpoint is kept; retry with: {shlex.join(words + [w for c in allow for w in ('--allow', c)])}"
+    if dry_run and not get_token():
+        note(f"Not logged in, so {repo} is taken to be new; {LOGIN} to see what it holds.")
+        place = Destination(repo)
+    else:
+        place = destination(repo, allow, retry)
+    needs = repository_needs(place, public, manifest) | checkpoint_needs(manifest)
+    removed = _stale(place, files)
+    private = place.private if place.exists else not public
+    if public and private:  # making it public would publish its whole history too
+        note(f"{place.repo} exists and stays private; change that in its settings on the Hub.")
+    if dry_run:
+        return Upload(place.repo, private, sizes, removed, {c: why for c, why in needs.items() if c not in allow})
+    require(needs, allow, retry)
+
+    api = HfApi()
+    # The client's bars stay open when an upload fails, and in a log they would run into our message.
+    with _explained(place.repo, retry), nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+        if not place.exists:
+            api.create_repo(place.repo, private=private)  # without exist_ok, which would accept a public one
+        commit = api.create_commit(
+            place.repo,
+            [*(CommitOperationAdd(name, file) for name, file in files.items()), *map(CommitOperationDelete, removed)],
+            commit_message=f"Upload the {manifest['recipe']['name']} edit, made with embedsurgeon",
+            parent_commit=place.commit,  # the consents were given for this state of the repository
+        )
+    return Upload(place.repo, private, sizes, removed, {}, commit.commit_url)
