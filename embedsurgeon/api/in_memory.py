@@ -37,7 +37,7 @@ def as_source(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[S
 
 def edit(model: Any, source: Source, patch: Patch) -> None:
     values = {name: patch.merged(name, source.tensor(name)) for name in patch.changes}
-    if source.head in values:
+    if source.unties(values):
         # As in a written checkpoint, all that was tied gets storage of its own.
         values = {name: source.tensor(name).clone() for name in source.ties} | values
         for config in (model.config, model.config.get_text_config()):

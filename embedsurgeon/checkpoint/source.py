@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -70,7 +70,9 @@ class Source:
             self.config, self.masked = self._config()
             self.skeleton = self._skeleton()
         output = self.skeleton.get_output_embeddings()
-        self.head: str = next(name for name, m in self.skeleton.named_modules() if m is output) + ".weight"
+        modules = {module: name for name, module in self.skeleton.named_modules()}
+        self.head: str = f"{modules[output]}.weight"
+        self.embedding: str = f"{modules[self.skeleton.get_input_embeddings()]}.weight"
         self.head_shape: tuple[int, int] = tuple(output.weight.shape)
 
     def _refuse(self, reason: str) -> EmbedsurgeonError:
@@ -202,6 +204,10 @@ class Source:
     @property
     def ties(self) -> dict[str, str]:
         return dict(self.skeleton.all_tied_weights_keys or {})
+
+    def unties(self, changed: Iterable[str]) -> bool:
+        """Whether changing these parameters ends the ties, so that no change leaks into the other end of one."""
+        return not {*self.ties, *self.ties.values()}.isdisjoint(changed)
 
     def own_key(self, name: str) -> str:
         """The key under which `save_pretrained` would store a parameter that is not tied."""

@@ -22,7 +22,7 @@ INDEX = "model.safetensors.index.json"
 
 def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] = ()) -> dict[str, str]:
     """Returns each file's SHA-256. `private` files, such as a corpus that lies in the source, stay behind."""
-    untie = source.head in patch.changes and source.head in {*source.ties, *source.ties.values()}
+    untie = source.unties(patch.changes)
     hashes = _write_weights(source, patch, folder, untie)
     for name in contents.companions(source.files):
         origin = source.folder / name
