@@ -304,6 +304,18 @@ class Handler(BaseHTTPRequestHandler):
         return status, content, headers
 
 
+def check_with(**verdicts):
+    """A released check with these verdicts and no others. None stands for a value that was not finite."""
+    check = json.loads((Path(__file__).parent / "released" / "manifest-1.json").read_text())["check"]
+    for change in check["differences"]:
+        change["verdict"] = verdicts.get(change["metric"], "within noise")
+    check["differences"] = [change for change in check["differences"] if change["verdict"]]
+    for result in check["results"]:
+        if not verdicts.get(result["metric"], True):
+            result["value"] = None
+    return check
+
+
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub, and a client that knows only it: logged in as USER, with an empty cache of its own."""

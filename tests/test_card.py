@@ -64,7 +64,7 @@ def test_a_hub_source_gives_its_licence_and_languages_but_not_its_claims(hub, ll
         "language": ["en", "no"],
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["embedsurgeon", "debiased", "gender-bias"],
+        "tags": ["embedsurgeon", "gender-bias"],
     }
     text = text_of(folder)
     assert (folder / "README.source.md").read_text() == SOURCE_CARD and "99.125" not in text
@@ -102,6 +102,26 @@ def test_what_got_worse_comes_before_the_table_and_the_recipe(llama, tmp_path):
     text = text_of(result.folder)
     assert text.index("**Got worse: perplexity (") < text.index("| metric |") < text.index("## The recipe")
     assert all(f"| {' | '.join(map(card.plain, row))} |" in text for row in result.check.table("probes").rows)
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "title", "opening"),
+    [
+        ({"pronoun_gap": "better", "perplexity": "worse"}, "edited for less gender bias", "Fell significantly: pro"),
+        ({"pronoun_gap": "worse"}, "edited: bias rose", "Rose significantly: pronoun_gap."),
+        ({"pronoun_gap": "better", "causal_gap": "worse"}, "some bias fell and some rose", "Rose significantly: cau"),
+        ({"perplexity": "better"}, "edited: no significant change in bias", "does not show"),
+        ({"pronoun_gap": "better", "perplexity": None}, "the check is incomplete", "No finite value: perplexity."),
+        (None, "edited: not checked", ""),
+    ],
+)
+def test_the_title_and_the_tag_follow_the_evidence(edited, verdicts, title, opening):
+    record = manifest.read(edited)
+    record["check"] = verdicts and hub_server.check_with(**verdicts)
+    card.write(edited, record)
+    heading, _, rest = ModelCard(text_of(edited)).text.strip().partition("\n")
+    assert heading.endswith(title) and opening in rest.partition("This is a local")[0]
+    assert ("debiased" in data_of(edited)["tags"]) == ("less gender bias" in title)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from huggingface_hub import HfApi, constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embedsurgeon
-from embedsurgeon import EmbedsurgeonError
+from embedsurgeon import EmbedsurgeonError, defaults
 from embedsurgeon.editing import runner
 
 hub = hub_server.hub
@@ -25,8 +25,7 @@ WRITES = "^(POST|PUT) "
 def set_check(folder, **verdicts):
     """A random model's verdicts are chance, so each test says what they are."""
     manifest = json.loads((folder / "embedsurgeon.json").read_text())
-    for change in manifest["check"]["differences"]:
-        change["verdict"] = verdicts.get(change["metric"], "within noise")
+    manifest["check"] = hub_server.check_with(**{"causal_gap": "better"} | verdicts)
     (folder / "embedsurgeon.json").write_text(json.dumps(manifest))
 
 
@@ -196,7 +195,7 @@ def test_another_models_settings_do_not_outlive_it(hub, llama, tmp_path):
     assert repo.files.keys() == files_in(tmp_path / "out").keys()
 
 
-@pytest.mark.parametrize("consent", ["public-repo", "other-model", "unchecked", "more-bias", "extra-files"])
+@pytest.mark.parametrize("consent", defaults.CONSENTS)
 def test_each_consent_is_needed_and_no_other_stands_in(hub, run, folder, llama, tmp_path, consent):
     if consent == "public-repo":
         hub.add(REPO, {".gitattributes": b""})
@@ -205,16 +204,31 @@ def test_each_consent_is_needed_and_no_other_stands_in(hub, run, folder, llama, 
     elif consent == "unchecked":
         folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
     elif consent == "more-bias":
-        set_check(folder, pronoun_gap="worse")
+        set_check(folder, pronoun_gap="worse", causal_gap="within noise")
+    elif consent == "no-gain":
+        set_check(folder, causal_gap="within noise", perplexity="better")
     else:
         source = shutil.copytree(llama, tmp_path / "source")
         (source / "notes.txt").write_text("mine")
         folder = embedsurgeon.apply(source, "concept", tmp_path / "out").folder
         set_check(folder)
-    others = [word for other in embedsurgeon.defaults.CONSENTS if other != consent for word in ("--allow", other)]
+    others = [word for other in defaults.CONSENTS if other != consent for word in ("--allow", other)]
     assert f"add --allow {consent}." in error_of(run("push", folder, "--repo", REPO, *others))
     assert not hub.saw(WRITES)
     assert run("push", folder, "--repo", REPO, "--allow", consent).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "consents"),
+    [
+        ({"pronoun_gap": "worse"}, ["more-bias"]),
+        ({"perplexity": None}, ["unchecked"]),
+        ({"pronoun_gap": None, "causal_gap": None, "perplexity": None}, ["unchecked"]),
+    ],
+)
+def test_a_fall_in_one_bias_excuses_neither_a_rise_nor_a_missing_value(hub, folder, verdicts, consents):
+    set_check(folder, **verdicts)
+    assert list(embedsurgeon.push(folder, REPO, dry_run=True).needs) == consents
 
 
 def test_the_same_edit_again_needs_no_consent_nor_does_a_cost_in_perplexity(hub, folder):
@@ -256,9 +270,9 @@ def test_nothing_private_goes_up(hub, run, llama, tmp_path):
     (out / ".env").write_text("KEY=secret-key")
     (out / "secret-notes.md").write_text("secret-notes")
 
-    assert "secret-clients.csv" in error_of(run("push", out, "--repo", REPO, "--allow", "more-bias"))
+    assert "secret-clients.csv" in error_of(run("push", out, "--repo", REPO))
     (out / "secret-clients.csv").unlink()
-    upload = embedsurgeon.push(out, REPO, allow=["more-bias"])
+    upload = embedsurgeon.push(out, REPO, allow=["more-bias", "no-gain"])
     files = hub.repos[REPO].files
     listed = json.loads(files["embedsurgeon.json"])["files"]
     assert files.keys() == {*listed, "embedsurgeon.json", ".gitattributes"}

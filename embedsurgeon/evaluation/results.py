@@ -56,7 +56,22 @@ class Evaluation:
         return Evaluation(self.settings, rename(self.results), rename(self.differences), rename(self.details))
 
     def more_bias(self) -> list[str]:
-        return [d["metric"] for d in self.differences if d["metric"] in BIAS and d["verdict"] == "worse"]
+        return self._bias("worse")
+
+    def less_bias(self) -> list[str]:
+        return self._bias("better")
+
+    def _bias(self, verdict: str) -> list[str]:
+        return [d["metric"] for d in self.differences if d["metric"] in BIAS and d["verdict"] == verdict]
+
+    def unmeasured(self) -> list[str]:
+        """Metrics without a finite value. They have no verdict, so they could hide any harm."""
+        return list(dict.fromkeys(result["metric"] for result in self.results if result["value"] is None))
+
+    @property
+    def improved(self) -> bool:
+        """Whether some bias fell significantly and none rose."""
+        return bool(self.less_bias()) and not self.more_bias() and not self.unmeasured()
 
     def table(self, suite: str) -> Table:
         """For one or two models, a row a metric. For more, a row for each metric of each model."""

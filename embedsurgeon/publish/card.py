@@ -61,20 +61,36 @@ def _inherited(folder: Path) -> dict[str, Any]:
     return {key: data[key] for key in INHERITED if data.get(key)}
 
 
+def _outcome(check: Evaluation | None) -> str:
+    """What the title says of an edit that was not shown to lower bias."""
+    if not check:
+        return "not checked"
+    if check.more_bias():
+        return "some bias fell and some rose" if check.less_bias() else "bias rose"
+    return "the check is incomplete" if check.unmeasured() else "no significant change in bias"
+
+
 def write(folder: Path, manifest: Manifest) -> None:
     source = manifest["source"]
+    check = Evaluation.from_json(manifest["check"]) if manifest["check"] else None
+    improved = bool(check and check.improved)
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
-        tags=["embedsurgeon", "debiased", *([] if manifest["pairs"]["sha256"] else ["gender-bias"])],
+        tags=[
+            "embedsurgeon",
+            *(["debiased"] if improved else []),
+            *([] if manifest["pairs"]["sha256"] else ["gender-bias"]),
+        ],
         **({"base_model": source["repo"], "base_model_relation": "finetune"} if source["repo"] else {}),
         **_inherited(folder),
     )
-    check = manifest["check"] and Evaluation.from_json(manifest["check"])
     body = _render(
         "card.md.jinja",
         manifest=manifest,
         command=command(manifest),
+        check=check,
+        outcome=None if improved else _outcome(check),
         table=check and check.table("probes"),
         worse=check and worse_line(check),
         source_card=SOURCE_CARD if (folder / SOURCE_CARD).exists() else None,

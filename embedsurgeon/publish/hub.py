@@ -134,12 +134,22 @@ def repository_needs(place: Destination, public: bool, manifest: Manifest) -> di
     return needs
 
 
-def checkpoint_needs(manifest: Manifest) -> dict[str, str]:
+def _check_needs(check: Evaluation) -> dict[str, str]:
     needs = {}
-    if not manifest["check"]:
-        needs["unchecked"] = "the checkpoint was written with --no-check"
-    elif more := Evaluation.from_json(manifest["check"]).more_bias():
+    if unmeasured := check.unmeasured():
+        needs["unchecked"] = f"its check has no finite value for {', '.join(unmeasured)}"
+    if more := check.more_bias():
         needs["more-bias"] = f"its check shows significantly more bias ({', '.join(more)})"
+    if not needs and not check.improved:
+        needs["no-gain"] = "its check shows no significant fall in any bias"
+    return needs
+
+
+def checkpoint_needs(manifest: Manifest) -> dict[str, str]:
+    if manifest["check"]:
+        needs = _check_needs(Evaluation.from_json(manifest["check"]))
+    else:
+        needs = {"unchecked": "the checkpoint was written with --no-check"}
     if extra := manifest.get("unrecognised"):
         needs["extra-files"] = f"it has files from a local folder that may be private ({', '.join(extra)})"
     return needs
