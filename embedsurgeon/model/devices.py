@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from ..progress import size
 
 HEADROOM = 3 * 2**30  # bytes of a GPU kept free for activations, besides room for the heads
 FIT_SHARE = 1 / 8  # of the weights' size, kept free for what a fit's backward pass needs
+NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|invalid buffer size",
+    re.IGNORECASE,
+)
 
 
 def choose(name: str | None) -> torch.device:
@@ -30,6 +35,18 @@ def choose(name: str | None) -> torch.device:
 
 def for_float64(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")  # Apple GPUs have no float64
+
+
+def shares_memory(device: torch.device) -> bool:
+    """Whether what is put on the device takes the system's own memory."""
+    return device.type in ("cpu", "mps")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an error class for it; the CPU's allocator and mps raise a plain RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(NO_MEMORY.search(str(error)))
 
 
 def gpu_room(source: Source, device: torch.device, training: bool) -> dict[int, int]:

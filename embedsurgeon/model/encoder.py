@@ -3,10 +3,11 @@
 import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
+from ..checkpoint.contents import read_json
+from .chat import Chat, Conversation, turn
 from .packing import Ids
 from .scripts import unspaced
 
@@ -23,8 +24,9 @@ class Read(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any, masked: bool) -> None:
+    def __init__(self, tokenizer: Any, config: Any, masked: bool, folder: Path | None = None) -> None:
         self.tokenizer, self.masked = tokenizer, masked
+        self._config, self._folder = config, folder
         bare = self.encode("a")
         full = tuple(tokenizer("a")["input_ids"])
         begin = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
@@ -73,22 +75,32 @@ class Encoder:
         known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
         return self.start or tuple(token for token in known if token is not None)[:1] or self.encode("\n")
 
-    def chat(self, request: str) -> Ids | None:
-        """The opening of the assistant's reply to `request`; None for a model without a chat template."""
-        if self.masked or not self.tokenizer.chat_template:
-            return None
-        try:
-            text = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": request}],
-                add_generation_prompt=True,
-                tokenize=False,
-                enable_thinking=False,
-                strftime_now=lambda _: "1 January 2025",  # some print today's date, which would change results
-            )
-        except (TemplateError, ValueError):  # it takes no plain conversation, so none can be measured
-            return None
-        ids = self.encode(text)
-        return ids if 2 * len(ids) <= self.limit else None
+    @cached_property
+    def _chat(self) -> Chat | None:
+        return Chat(self.tokenizer) if self.tokenizer.chat_template and not self.masked else None
+
+    def chat(self, request: str | Conversation) -> Ids | None:
+        """Everything before the first word of the assistant's answer to a request or a whole conversation.
+
+        None without a working chat template, or if that would take more than half of the model's positions.
+        """
+        conversation = [turn("user", request)] if isinstance(request, str) else request
+        text = self._chat.opening(conversation) if self._chat else None
+        ids = self.encode(text) if text else ()
+        return ids if 0 < 2 * len(ids) <= self.limit else None
+
+    @cached_property
+    def stops(self) -> frozenset[int]:
+        """The tokens that end a turn or a text."""
+        holders = (self.tokenizer, self._config, self._config.get_text_config())
+        named = [getattr(holder, "eos_token_id", None) for holder in holders]
+        if self._folder and (path := self._folder / "generation_config.json").exists():
+            named.append(read_json(path).get("eos_token_id"))
+        if self._chat:
+            after = [token for token in self.encode(self._chat.after_answer) if self.tokenizer.decode([token]).strip()]
+            named += self.control.intersection(after[:1])
+        tokens = (token for entry in named for token in (entry if isinstance(entry, list) else [entry]))
+        return frozenset(token for token in tokens if isinstance(token, int) and token >= 0)
 
     def choices(self, before: str, candidates: Sequence[str], after: str = "", start: Ids | None = None) -> list[Read]:
         """One read for each candidate in the gap of a text. Only masked models see `after`.

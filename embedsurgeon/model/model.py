@@ -21,7 +21,7 @@ class Model:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.source.tokenizer, self.source.config, self.source.masked)
+        return Encoder(self.source.tokenizer, self.source.config, self.source.masked, self.source.folder)
 
     @cached_property
     def network(self) -> Network:
