@@ -4,4 +4,4 @@ RECIPE = "balanced"
 TOKENS = 32_768
 MAX_PERPLEXITY_INCREASE = 2.0  # per cent
 SUITES = ("probes", "bios", "stereoset", "crows", "winobias", "perplexity")
-CONSENTS = ("public-repo", "other-model", "unchecked", "more-bias", "no-gain", "extra-files")
+CONSENTS = ("public-repo", "other-model", "unchecked", "more-bias", "no-gain", "extra-files", "ungated")

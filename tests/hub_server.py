@@ -35,6 +35,13 @@ class Refusal(Exception):
         self.reply = status, {"error": message}, headers
 
 
+def forbid(message):
+    def refuse():
+        raise Refusal(403, message=message)
+
+    return refuse
+
+
 def sha256(content):
     return hashlib.sha256(content).hexdigest()
 
@@ -50,7 +57,8 @@ def files_in(folder):
 @dataclass
 class Repo:
     private: bool = False
-    gated: bool = False
+    gated: bool | str = False
+    accepted: bool = False  # whether USER may pass the gate
     writers: tuple = (USER,)
     commits: dict = field(default_factory=dict)  # id: {name: content}, oldest first
     refs: dict = field(default_factory=dict)  # name: commit, for branches other than main
@@ -119,6 +127,7 @@ class Handler(BaseHTTPRequestHandler):
         (rf"GET /api/models/{REPO}/auth-check/write", "may_write"),
         (rf"POST /api/models/{REPO}/preupload/main", "preupload"),
         (rf"POST /{REPO}\.git/info/lfs/objects/batch", "batch"),
+        (rf"PUT /api/models/{REPO}/settings", "settings"),
         (r"PUT /storage/(?P<oid>\w+)", "store"),
         (rf"POST /api/models/{REPO}/commit/main", "commit"),
         (r"(GET|HEAD) /storage/(?P<oid>\w+)/(?P<name>.+)", "blob"),
@@ -187,6 +196,11 @@ class Handler(BaseHTTPRequestHandler):
     def may_write(self, repo):
         self.writable(repo)
         return b"OK"
+
+    def settings(self, repo):
+        found = self.writable(repo)
+        found.gated, found.accepted = json.loads(self.body)["gated"], True
+        return {}
 
     def whoami(self):
         if not self.token:
@@ -276,7 +290,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, repo, name, **where):
         found, sha, files = self.find(repo, **where)
-        if found.gated:
+        if found.gated and not (found.accepted and self.token):
             raise Refusal(403 if self.token else 401, "GatedRepo")
         headers = {"X-Repo-Commit": sha}
         if name not in files:

@@ -13,7 +13,7 @@ from hub_server import DROP, HANG, files_in
 from huggingface_hub import constants
 
 import embedsurgeon
-from embedsurgeon import EmbedsurgeonError
+from embedsurgeon import EmbedsurgeonError, progress
 from embedsurgeon.checkpoint import download
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.suites import bios, crows, stereoset
@@ -163,6 +163,23 @@ def test_a_model_that_cannot_be_had_is_one_line(hub, run, llama, tmp_path, monke
     result = run("apply", *words, *["--revision", revision] * bool(revision))
     assert result.exit_code == 1 and said in result.stderr and len(result.stderr.splitlines()) == 1
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("where", ["/api/models", "config.json", "model.safetensors"])
+def test_a_refused_download_quotes_the_server(hub, llama, where):
+    hub.add(MODEL, llama)
+    hub.fail(where, hub_server.forbid("Enable access to gated repositories"))
+    with pytest.raises(EmbedsurgeonError, match=r"refused acme/tiny \(403: Enable access to gated repositories\)"):
+        download.Snapshot.find(MODEL, None).fetch(["model.safetensors"])
+
+
+def test_a_log_gets_lines_of_progress_and_no_bars(hub, monkeypatch, capfd):
+    hub.add(MODEL, {"config.json": b"{}", "model.safetensors": bytes(4096)})
+    monkeypatch.setattr(progress, "LOG_EVERY", 0)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    download.Snapshot.find(MODEL, None).fetch(["config.json", "model.safetensors"])
+    lines = [line.partition(",")[0] for line in capfd.readouterr().err.splitlines()]
+    assert lines == [f"Downloading {MODEL}: {share}%" for share in (25, 50, 75)]
 
 
 @pytest.mark.parametrize("how", [DROP, 503, "offline"])

@@ -14,11 +14,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError, defaults
+from embedsurgeon.checkpoint import gating
+from embedsurgeon.checkpoint.download import Snapshot
 from embedsurgeon.editing import runner
 
 hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # the client's own uploads
 REPO = "alice/tiny-debiased"
+TERMS = "---\nlicense: other\nextra_gated_prompt: Be good.\n---\n"
 WRITES = "^(POST|PUT) "
 
 
@@ -26,6 +29,14 @@ def set_check(folder, **verdicts):
     """A random model's verdicts are chance, so each test says what they are."""
     manifest = json.loads((folder / "embedsurgeon.json").read_text())
     manifest["check"] = hub_server.check_with(**{"causal_gap": "better"} | verdicts)
+    (folder / "embedsurgeon.json").write_text(json.dumps(manifest))
+
+
+def set_source(folder, **source):
+    """Without `gated`, as the first release wrote it."""
+    manifest = json.loads((folder / "embedsurgeon.json").read_text())
+    manifest["source"].pop("gated", None)
+    manifest["source"] |= source
     (folder / "embedsurgeon.json").write_text(json.dumps(manifest))
 
 
@@ -205,6 +216,8 @@ def test_each_consent_is_needed_and_no_other_stands_in(hub, run, folder, llama, 
         folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
     elif consent == "more-bias":
         set_check(folder, pronoun_gap="worse", causal_gap="within noise")
+    elif consent == "ungated":
+        set_source(folder, repo="acme/withdrawn")
     elif consent == "no-gain":
         set_check(folder, causal_gap="within noise", perplexity="better")
     else:
@@ -213,9 +226,10 @@ def test_each_consent_is_needed_and_no_other_stands_in(hub, run, folder, llama, 
         folder = embedsurgeon.apply(source, "concept", tmp_path / "out").folder
         set_check(folder)
     others = [word for other in defaults.CONSENTS if other != consent for word in ("--allow", other)]
-    assert f"add --allow {consent}." in error_of(run("push", folder, "--repo", REPO, *others))
+    words = ["push", folder, "--repo", REPO, *["--public"] * (consent == "ungated")]
+    assert f"add --allow {consent}." in error_of(run(*words, *others))
     assert not hub.saw(WRITES)
-    assert run("push", folder, "--repo", REPO, "--allow", consent).exit_code == 0
+    assert run(*words, "--allow", consent).exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -237,6 +251,67 @@ def test_the_same_edit_again_needs_no_consent_nor_does_a_cost_in_perplexity(hub,
     (folder / "README.md").write_text("My own card.")
     embedsurgeon.push(folder, REPO)
     assert hub.repos[REPO].files["README.md"] == b"My own card." and len(hub.saw("^PUT")) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "card", "gated"),
+    [
+        ({"repo": "acme/withdrawn", "gated": "auto"}, "", "auto"),
+        ({"repo": "acme/gated", "gated": None}, "", "auto"),
+        ({"repo": "acme/gated"}, "", "auto"),
+        ({"repo": "acme/withdrawn"}, TERMS, "manual"),
+        ({}, TERMS, "manual"),
+        ({"repo": "acme/open"}, TERMS, False),
+        ({}, "---\nlicense: mit\n---\nextra_gated_prompt: is explained here.", False),
+    ],
+)
+def test_a_copy_is_gated_like_its_source_before_any_file_goes_up(hub, folder, source, card, gated):
+    hub.add("acme/gated", {}, gated="auto")
+    hub.add("acme/open", {})
+    set_source(folder, **source)
+    (folder / "README.md").write_text(card)
+    seen = []
+    hub.fail("/preupload/", lambda: seen.append(hub.repos[REPO].gated))
+    assert embedsurgeon.push(folder, REPO, public=True).gated == gated and seen == [gated]
+
+
+@pytest.mark.parametrize(
+    ("before", "source", "allow", "after"),
+    [("auto", "manual", [], "manual"), ("manual", "auto", [], "manual"), (False, "auto", ["ungated"], False)],
+)
+def test_a_gate_is_never_loosened_and_left_out_only_on_request(hub, folder, before, source, allow, after):
+    repo = hub.add(REPO, {}, gated=before)
+    set_source(folder, gated=source)
+    embedsurgeon.push(folder, REPO, public=True, allow=allow)
+    assert repo.gated == after
+
+
+def test_nothing_goes_up_if_the_gate_cannot_be_set(hub, run, folder):
+    set_source(folder, gated="manual")
+    hub.fail("/settings", 403)
+    message = error_of(run("push", folder, "--repo", REPO, "--public"))
+    assert not hub.saw("/preupload/|/commit/")
+    hub.faults.clear()
+    assert run(*retry_words(message)).exit_code == 0 and hub.repos[REPO].gated == "manual"
+
+
+def test_a_source_is_gated_by_the_hub_its_manifest_or_its_card(hub, folder, llama):
+    hub.add("acme/gated", llama, gated="auto", accepted=True)
+    assert gating.of_source(llama, Snapshot.find("acme/gated", None)) == "auto"
+    assert gating.of_source(llama, None) is False
+    set_source(folder, gated="auto")
+    assert gating.of_source(folder, None) == "auto"
+    set_source(folder, repo="acme/gated")
+    assert gating.of_source(folder, None) is None
+    (folder / "README.source.md").write_text(TERMS)
+    assert gating.of_source(folder, None) == "manual"
+
+
+@pytest.mark.parametrize("where", ["repos/create", "objects/batch", "^PUT", "/commit/"])
+def test_a_refused_upload_quotes_the_server_and_leaves_no_bar_in_the_log(hub, run, folder, where):
+    hub.fail(where, hub_server.forbid("Storage limit reached"))
+    result = run("push", folder, "--repo", REPO)
+    assert "(403: Storage limit reached)" in error_of(result) and "%|" not in result.stderr
 
 
 def test_an_unknown_consent_is_refused(hub, folder):

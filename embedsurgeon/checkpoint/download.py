@@ -3,19 +3,22 @@
 import errno
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
-from huggingface_hub import HfApi, errors, get_token, hf_hub_download, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub import HfApi, errors, get_token, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
 
 from ..errors import EmbedsurgeonError, first_line
-from ..progress import note
+from ..progress import note, progress
 from . import contents
 
 UNREACHABLE = (OSError, errors.HTTPError)
+
+Gated = Literal[False, "auto", "manual"] | None  # how the Hub grants access; None if it could not be asked
 
 
 def status(error: BaseException | None) -> int:
@@ -27,6 +30,38 @@ def status(error: BaseException | None) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0) or status(error.__cause__)
 
 
+def _server_message(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    return getattr(error, "server_message", None) or _server_message(error.__cause__)
+
+
+def detail(error: BaseException) -> str:
+    """What the server or else the client said, without the token or an address's signature."""
+    said = str(error)
+    if message := _server_message(error):
+        said = f"{status(error)}: {message}"
+    elif isinstance(error, RuntimeError) and error.__cause__:  # it names only the file
+        said = f"{said} {first_line(error.__cause__)}"
+    said = re.sub(r"\?[^\s']+", "", said).replace(get_token() or "\0", "***")
+    return " ".join(said.split())[:300].rstrip(". ") or type(error).__name__
+
+
+def _hidden_bars(advance: Callable[[float], None] | None = None) -> type:
+    """Stands in for the client's bars, some of which it draws even in a log. The bytes written go to `advance`."""
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self.counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+            super().__init__(*args, **options | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if advance and self.counts_bytes:
+                advance(n or 0)
+
+    return Hidden
+
+
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
@@ -35,7 +70,9 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise  # the cache's disk, not the Hub
         if isinstance(error, errors.GatedRepoError):
-            message = f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`."
+            message = f"{repo} is gated ({detail(error)}); accept its terms on the Hub, then run `hf auth login`."
+        elif status(error) == 403:
+            message = f"The Hub refused {repo} ({detail(error)}); check your token's permissions, or give a folder."
         elif isinstance(error, errors.RevisionNotFoundError):
             message = f"{repo} has no revision {revision!r}; give a branch, tag or commit of it."
         elif status(error) == 401 and get_token():
@@ -72,6 +109,7 @@ class Snapshot:
     commit: str
     sizes: dict[str, int]  # of every file; 0 where the Hub does not say
     cached: Path | None = None  # set where the Hub is out of reach
+    gated: Gated = None
 
     @staticmethod
     def find(repo: str, revision: str | None) -> "Snapshot":
@@ -88,15 +126,16 @@ class Snapshot:
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             if "config.json" in sizes:
                 # Only a download by the revision's name makes the cache note its commit, which `_cached` needs.
-                with disable_progress_bars():
-                    hf_hub_download(repo, "config.json", revision=revision)
-            return Snapshot(repo, str(info.sha), sizes)
+                hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_hidden_bars())
+            return Snapshot(repo, str(info.sha), sizes, gated=info.gated or False)
 
     def fetch(self, names: list[str], quiet: bool = False) -> Path:
         """The snapshot's folder, with these files in it."""
         if self.cached:
             return self.cached
-        with _explained(self.repo, self.commit), disable_progress_bars() if quiet else nullcontext():
-            return Path(
-                snapshot_download(self.repo, revision=self.commit, allow_patterns=list(map(glob.escape, names)))
-            )
+        missing = [name for name in names if not try_to_load_from_cache(self.repo, name, revision=self.commit)]
+        total = sum(self.sizes.get(name, 0) for name in missing)
+        shown = nullcontext() if quiet else progress(f"Downloading {self.repo}", total)
+        with _explained(self.repo, self.commit), shown as advance:
+            patterns, bars = list(map(glob.escape, names)), _hidden_bars(advance)
+            return Path(snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns, tqdm_class=bars))

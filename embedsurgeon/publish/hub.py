@@ -1,6 +1,5 @@
 """Publishing a checkpoint to the Hub, in one commit, and never more than the user meant."""
 
-import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
@@ -12,18 +11,19 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
-from ..checkpoint import contents
+from ..checkpoint import contents, gating
 from ..checkpoint import manifest as manifests
-from ..checkpoint.download import UNREACHABLE, status
+from ..checkpoint.download import UNREACHABLE, Gated, detail, status
 from ..checkpoint.manifest import CARD, Manifest
 from ..defaults import CONSENTS
-from ..errors import EmbedsurgeonError, first_line, unknown
+from ..errors import EmbedsurgeonError, unknown
 from ..evaluation.results import Evaluation
 from ..files import StrPath, to_json
-from ..progress import note
+from ..progress import counted, note, size
 
 LOGIN = "run `hf auth login` with a token that may write"
 SETTINGS = ("adapter_config.json", "generation_config.json")  # transformers would apply another model's to ours
+STRICTNESS = (False, "auto", "manual")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Upload:
     removed: list[str]  # files in the repository that would shadow or outlive the new ones
     needs: dict[str, str]  # consents that are missing, and why each is needed; empty unless this is a dry run
     url: str | None = None  # of the commit; None in a dry run
+    gated: Gated = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Destination:
     commit: str | None = None
     files: tuple[str, ...] = ()
     manifest: Manifest | None = None
+    gated: Gated = False
 
 
 @contextmanager
@@ -53,30 +55,17 @@ def _explained(repo: str, retry: str = "") -> Iterator[None]:
     except (*UNREACHABLE, RuntimeError, ValueError) as error:
         changed = f"{repo} changed during the push, so nothing was committed; look at what it holds now"
         reasons = {
-            400: f"The Hub refused the upload to {repo} ({_detail(error)}); correct that",
+            400: f"The Hub refused the upload to {repo} ({detail(error)}); correct that",
             401: f"The Hub rejected your token; {LOGIN}",
-            403: _forbidden(repo),
+            403: f"The Hub says you may not write to {repo} ({detail(error)}); correct that, or {LOGIN}",
             409: changed,
             412: changed,
             429: "The Hub is limiting your requests; wait a few minutes",
         }
         reason = reasons.get(
-            status(error), f"The Hub request for {repo} failed ({_detail(error)}); check the connection"
+            status(error), f"The Hub request for {repo} failed ({detail(error)}); check the connection"
         )
         raise EmbedsurgeonError(f"{reason}.{retry}") from None
-
-
-def _forbidden(repo: str) -> str:
-    return f"Your token may not write to {repo}; check the name, or {LOGIN}"
-
-
-def _detail(error: BaseException) -> str:
-    """What the client or the server said, without the token or an address's signature."""
-    said = getattr(error, "server_message", None) or str(error)
-    if isinstance(error, RuntimeError) and error.__cause__:  # it names only the file
-        said = f"{said} {first_line(error.__cause__)}"
-    said = re.sub(r"\?[^\s']+", "", said).replace(get_token() or "\0", "***")
-    return " ".join(said.split())[:300].rstrip(". ") or type(error).__name__
 
 
 def _may_create(user: dict[str, Any], repo: str) -> bool:
@@ -108,7 +97,9 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
             info = api.model_info(repo)
         except errors.RepositoryNotFoundError:
             if not _may_create(user, repo):
-                raise EmbedsurgeonError(f"{_forbidden(repo)}.{retry}") from None
+                raise EmbedsurgeonError(
+                    f"Your token may not write to {repo}; check the name, or {LOGIN}.{retry}"
+                ) from None
             return Destination(repo)
         api.auth_check(repo, write=True)
         files = tuple(file.rfilename for file in info.siblings or ())
@@ -116,11 +107,15 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
         if manifests.NAME in files:
             with suppress(EmbedsurgeonError), disable_progress_bars():  # an unreadable one counts as another model's
                 earlier = manifests.read(Path(api.hf_hub_download(repo, manifests.NAME, revision=info.sha)))
-        return Destination(repo, True, bool(info.private), info.sha, files, earlier)
+        return Destination(repo, True, bool(info.private), info.sha, files, earlier, info.gated or False)
 
 
 def _identity(manifest: Manifest) -> tuple[str, str]:
     return manifest["source"]["repo"] or manifest["source"]["sha256"], manifest["recipe"]["name"]
+
+
+def _is_private(place: Destination, public: bool) -> bool:
+    return place.private if place.exists else not public
 
 
 def repository_needs(place: Destination, public: bool, manifest: Manifest) -> dict[str, str]:
@@ -131,6 +126,9 @@ def repository_needs(place: Destination, public: bool, manifest: Manifest) -> di
     same = place.manifest and _identity(place.manifest) == _identity(manifest)
     if not same and set(place.files) - {".gitattributes"}:
         needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
+    open_to_all = not place.gated and not _is_private(place, public)
+    if open_to_all and gating.of_copy(manifest["source"]) is None:
+        needs["ungated"] = "its source may be gated, which the Hub could not tell, and this copy would be open to all"
     return needs
 
 
@@ -202,7 +200,8 @@ def push(
     """Uploads the files that a checkpoint's manifest lists.
 
     A new repository is private unless `public`. `allow` holds the consents given, from CONSENTS. A dry run sends
-    nothing, works without a login, and reports the missing consents instead of refusing.
+    nothing, works without a login, and reports the missing consents instead of refusing. The copy of a gated
+    source is gated too, unless "ungated" is allowed.
     """
     allow = [allow] if isinstance(allow, str) else allow
     _check_name(repo, allow)
@@ -216,24 +215,33 @@ def push(
         place = Destination(repo)
     else:
         place = destination(repo, allow, retry)
+    wanted = False if "ungated" in allow else gating.of_copy(manifest["source"], Path(folder).expanduser())
+    manifest["source"]["gated"] = wanted  # for repository_needs; the manifest that goes up is unchanged
+    gated = max(place.gated, wanted or False, key=STRICTNESS.index)
     needs = repository_needs(place, public, manifest) | checkpoint_needs(manifest)
     removed = _stale(place, files)
-    private = place.private if place.exists else not public
+    private = _is_private(place, public)
     if public and private:  # making it public would publish its whole history too
         note(f"{place.repo} exists and stays private; change that in its settings on the Hub.")
+    if gated != place.gated:
+        note(f"The source is gated, so a push gates {place.repo} too ({gated} approval); --allow ungated does not.")
     if dry_run:
-        return Upload(place.repo, private, sizes, removed, {c: why for c, why in needs.items() if c not in allow})
+        missing = {consent: reason for consent, reason in needs.items() if consent not in allow}
+        return Upload(place.repo, private, sizes, removed, missing, gated=gated)
     require(needs, allow, retry)
 
+    note(f"Uploading {counted(len(sizes), 'file')} ({size(sum(sizes.values()))}) to {place.repo}.")
     api = HfApi()
     # The client's bars stay open when an upload fails, and in a log they would run into our message.
     with _explained(place.repo, retry), nullcontext() if sys.stderr.isatty() else disable_progress_bars():
         if not place.exists:
             api.create_repo(place.repo, private=private)  # without exist_ok, which would accept a public one
+        if gated != place.gated:  # before any file is there, and in a private repository, which may be opened later
+            api.update_repo_settings(place.repo, gated=gated)
         commit = api.create_commit(
             place.repo,
             [*(CommitOperationAdd(name, file) for name, file in files.items()), *map(CommitOperationDelete, removed)],
             commit_message=f"Upload the {manifest['recipe']['name']} edit, made with embedsurgeon",
             parent_commit=place.commit,  # the consents were given for this state of the repository
         )
-    return Upload(place.repo, private, sizes, removed, {}, commit.commit_url)
+    return Upload(place.repo, private, sizes, removed, {}, commit.commit_url, gated)

@@ -1,0 +1,45 @@
+"""Whether a source makes people accept its terms, which a copy of it must do too."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors
+
+from ..errors import EmbedsurgeonError
+from . import manifest as manifests
+from .download import UNREACHABLE, Gated, Snapshot
+
+TERMS = re.compile(r"\s*---\n((?!---).*\n)*?extra_gated_\w+ *:")  # a key in a card's front matter
+
+
+def _has_terms(folder: Path) -> bool:
+    """A card does not say how access is granted, so callers take the stricter way."""
+    cards = (path.read_text(encoding="utf-8-sig", errors="replace") for path in folder.glob("README*.md"))
+    return any(map(TERMS.match, cards))
+
+
+def _recorded(source: dict[str, Any]) -> Gated:
+    """Earlier releases recorded nothing."""
+    return source.get("gated", None if source["repo"] else False)
+
+
+def of_source(folder: Path, snapshot: Snapshot | None) -> Gated:
+    """For the manifest. A folder is gated if it is an edit of a gated model, or if its card has terms."""
+    if snapshot:
+        return snapshot.gated
+    gated: Gated = False
+    with suppress(EmbedsurgeonError):  # most folders have no manifest
+        gated = _recorded(manifests.read(folder)["source"])
+    return "manual" if not gated and _has_terms(folder) else gated
+
+
+def of_copy(source: dict[str, Any], folder: Path | None = None) -> Gated:
+    """What a manifest's source calls for. Where it does not say, the Hub is asked, then the cards in `folder`."""
+    gated = _recorded(source)
+    if gated is None and source["repo"]:
+        with suppress(*UNREACHABLE, errors.HFValidationError):
+            return HfApi().model_info(source["repo"], timeout=20).gated or False
+    settled = gated is not None and "gated" in source
+    return "manual" if not settled and folder and _has_terms(folder) else gated
