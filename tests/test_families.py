@@ -1,6 +1,8 @@
 """What differs between model families: chat templates, the matrices to fit, start tokens and devices."""
 
+import gc
 import json
+import weakref
 
 import families
 import pytest
@@ -8,7 +10,9 @@ import tiny
 import torch
 import transformers
 
-from embedsurgeon.model import devices, structure
+from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.errors import EmbedsurgeonError
+from embedsurgeon.model import devices, structure, trial
 from embedsurgeon.model import network as networks
 from embedsurgeon.model.chat import turn
 from embedsurgeon.model.encoder import Encoder, Read
@@ -111,6 +115,100 @@ def test_gradients_reach_the_matrices_to_fit(tmp_path, monkeypatch, family, stre
     with model.network.hooked(hooks):
         states = model.network.read([Read(tuple(range(5, 25)), range(20)), Read((5, 6, 9), [2])])
     assert all(0 < slope.abs() < torch.inf for slope in torch.autograd.grad(states[:, 0].sum(), [*gains.values()]))
+
+
+def test_shared_layers_are_not_separate_layers():
+    with torch.device("meta"):
+        assert not structure.layers(families.auto("albert").from_config(families.config("albert")))
+
+
+def trained(folder, good, bad):
+    """A model that has learnt the trial's texts after each start in `good`, and noise after each in `bad`."""
+    model, tokenizer = tiny.model("qwen2", tied=False).train(), tiny.tokenizer()
+    texts = [tokenizer.encode(text) for text in trial.TEXTS]
+    length = min(map(len, texts))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(50):
+        ids = torch.tensor([[*start, *text][:length] for start in good + bad for text in texts])
+        labels = ids.clone()
+        labels[len(good) * len(texts) :] = torch.randint(4, 900, (len(bad) * len(texts), length))
+        optimizer.zero_grad()
+        model(input_ids=ids, labels=labels).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return tiny.opened(folder).encoder
+
+
+def test_a_model_gets_the_start_token_that_its_tokenizer_leaves_out(tmp_path):
+    encoder = trained(tmp_path, good=[(0,)], bad=[(), (1,), (2,)])
+    assert encoder.usual_starts.text == ()
+    assert encoder.start == encoder.document_start == (0,) == encoder.gap("The river").ids[:1]
+
+
+def test_a_turn_marker_does_not_start_a_document(tmp_path):
+    encoder = trained(tmp_path, good=[(), (1,)], bad=[(0,), (2,)])
+    assert (encoder.start, encoder.document_start) == ((), (1,))
+
+
+@pytest.mark.parametrize("family", [*tiny.CAUSAL, *tiny.UNUSUAL, *tiny.MASKED])
+def test_a_model_with_no_need_keeps_its_tokenizers_start(tmp_path, family):
+    encoder = tiny.opened(tiny.save(tmp_path, family)).encoder
+    assert encoder.start == ((0,) if family in ("llama", "gemma2", *tiny.MASKED) else ())
+    assert encoder.document_start == (0,)
+
+
+def test_tokens_need_no_weights(llama, bert, monkeypatch):
+    monkeypatch.delattr(Source, "shards")
+    encoder = tiny.opened(llama).encoder
+    assert encoder.token("he") and encoder.word("surgeon") and encoder.stops and encoder.room == encoder.limit - 1
+    assert tiny.opened(bert).encoder.start == (0,)
+
+
+def test_the_encoder_does_not_keep_the_weights_alive(llama):
+    model = tiny.opened(llama)
+    encoder, network = model.encoder, weakref.ref(model.network)
+    del model
+    gc.collect()
+    assert encoder.start == (0,) and network() is None
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["held", "streamed"])
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight", torch.nan),
+        ("llama", "model.norm.weight", torch.inf),
+        ("llama", "lm_head.weight", torch.nan),
+        ("llama", "model.embed_tokens.weight", -torch.inf),
+        ("gpt2", "transformer.wpe.weight", torch.nan),
+        ("phi", "lm_head.bias", torch.nan),
+        ("qwen2_moe", "model.layers.0.mlp.experts.down_proj", torch.nan),
+        ("bert", "bert.encoder.layer.0.output.dense.weight", torch.nan),
+    ],
+)
+def test_one_bad_weight_is_refused_by_name(tmp_path, monkeypatch, family, name, value, stream):
+    if stream:
+        monkeypatch.setattr(networks, "STREAM_FROM", 0)
+    model = tiny.model(family, tied=False)
+    model.get_parameter(name).data.view(-1)[-1] = value
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer(family in tiny.MASKED).save_pretrained(tmp_path)
+    with pytest.raises(EmbedsurgeonError, match=f"not finite.*{name.removesuffix('.weight').split('.')[-1]}"):
+        _ = tiny.opened(tmp_path).network
+
+
+def test_an_overflow_of_float16_is_told_from_damage(tmp_path):
+    built = tiny.model()
+    built.model.norm.weight.data.fill_(60_000)
+    built.half().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    model = tiny.opened(tmp_path)
+    network = model.network  # fine in float32
+    network.model.half()
+    network.dtype = torch.float16  # as on an accelerator
+    with pytest.raises(EmbedsurgeonError, match=r"not finite.*float16.*--device cpu"):
+        trial.check_finite(model.source, network)
 
 
 def test_running_out_of_memory_is_told_from_other_errors():

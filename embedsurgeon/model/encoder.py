@@ -1,7 +1,7 @@
 """Text to tokens. Which start and end tokens, masks and chat template a model takes is worked out here."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,19 +23,39 @@ class Read(NamedTuple):
     targets: Sequence[int] = ()
 
 
+class Starts(NamedTuple):
+    text: Ids  # may be empty
+    document: Ids  # never empty
+
+
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any, masked: bool, folder: Path | None = None) -> None:
+    """Only `start`, `document_start` and the reads that use them need the model to have run.
+
+    `load` runs it, and must end in a call of `adopt`. Without `load`, the tokenizer is taken at its word.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: Any,
+        masked: bool,
+        folder: Path | None = None,
+        load: Callable[[], object] | None = None,
+    ) -> None:
         self.tokenizer, self.masked = tokenizer, masked
         self._config, self._folder = config, folder
         bare = self.encode("a")
         full = tuple(tokenizer("a")["input_ids"])
         begin = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
-        self.start: Ids = full[:begin]  # what the tokenizer itself adds: nothing for GPT-2 and Qwen
+        added = full[:begin]  # nothing for GPT-2 and Qwen
+        known = [(token,) for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
+        self.usual_starts = Starts(added, added or next(iter(known), self.encode("\n")))
+        self._starts, self._load = self.usual_starts, None if masked else load
         self.end: Ids = full[begin + len(bare) :] if masked else ()
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or LONGEST
         # RoBERTa's positions start at 2.
         self.limit = min(LONGEST, positions - 2 * masked if positions > 0 else LONGEST)
-        self.room = self.limit - len(self.start) - len(self.end)
+        self.room = self.limit - len(added) - len(self.end)
         self.padding: int = (tokenizer.pad_token_id or 0) if masked else 0
         self._words: dict[str, Ids] = {}
 
@@ -69,11 +89,31 @@ class Encoder:
         """Special and added tokens."""
         return frozenset({*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder})
 
-    @cached_property
+    @property
+    def markers(self) -> list[int]:
+        """The special tokens that may have stood before each text when the model was trained."""
+        named = [getattr(self.tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk")]
+        named.append(getattr(self._config.get_text_config(), "bos_token_id", None))
+        named += (self.chat("a") or ())[:1]
+        return [token for token in dict.fromkeys(named) if token in self.control]
+
+    def adopt(self, starts: Starts) -> None:
+        self._starts, self._load = starts, None  # `load` holds the model, whose weights must not outlive their use
+
+    def _settled(self) -> Starts:
+        if self._load:
+            self._load()
+        return self._starts
+
+    @property
+    def start(self) -> Ids:
+        """What stands before a text: what the tokenizer adds, unless the model needs something else."""
+        return self._settled().text
+
+    @property
     def document_start(self) -> Ids:
-        """A token that stands before a text, for protocols that need one even where the tokenizer adds none."""
-        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-        return self.start or tuple(token for token in known if token is not None)[:1] or self.encode("\n")
+        """A token that stands before a text, for protocols that need one even where `start` is empty."""
+        return self._settled().document
 
     @cached_property
     def _chat(self) -> Chat | None:

@@ -9,6 +9,7 @@ import transformers
 
 from ..checkpoint.source import Source
 from ..files import value_hash
+from . import trial
 from .encoder import Encoder
 from .network import Network
 
@@ -21,11 +22,16 @@ class Model:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.source.tokenizer, self.source.config, self.source.masked, self.source.folder)
+        source = self.source
+        return Encoder(source.tokenizer, source.config, source.masked, source.folder, lambda: self.network)
 
     @cached_property
     def network(self) -> Network:
-        return Network(self.source, self.encoder, self.device, self.training)
+        network = Network(self.source, self.encoder, self.device, self.training)
+        # Now, before any edit or hook can be in place.
+        trial.check_finite(self.source, network)
+        self.encoder.adopt(trial.best_starts(network))
+        return network
 
     def unload(self) -> None:
         """Frees the weights until they are next asked for."""

@@ -37,6 +37,12 @@ class _Matrix(NamedTuple):
 
 
 def layers(model: Any) -> list[str]:
+    """The module names of the layers, in order; none where they are not separate modules, as in ALBERT."""
+    blocks = _blocks(model)
+    return blocks if len(blocks) == model.config.get_text_config().num_hidden_layers else []
+
+
+def _blocks(model: Any) -> list[str]:
     """The module names of the language model's blocks, in order. A block that runs several times is named once."""
     embedding = model.get_input_embeddings()
     home = next((name for name, m in model.named_modules() if m is embedding), "").split(".")
@@ -110,7 +116,7 @@ def _widest(matrices: list[_Matrix], width: int) -> _Matrix | None:
 
 def _in_each_block(model: Any, choose: Callable[[list[_Matrix], int], _Matrix | None]) -> list[_Matrix]:
     width = getattr(model.config.get_text_config(), "hidden_size", 0)
-    return [matrix for block in layers(model) if (matrix := choose(_matrices(model, block), width))]
+    return [matrix for block in _blocks(model) if (matrix := choose(_matrices(model, block), width))]
 
 
 def mlp_outputs(model: Any) -> list[str]:
