@@ -1,7 +1,6 @@
 """Which of a source's files are the model, and which stay behind."""
 
 import json
-import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
@@ -27,8 +26,10 @@ RECOGNISED = """config.json generation_config.json *processor_config.json licens
     licence.txt licence.md notice notice.txt use_policy.md .gitattributes""".split()
 TOKENIZER = """tokenizer.json tokenizer_config.json tokenizer.model vocab.json vocab.txt merges.txt added_tokens.json
     special_tokens_map.json spiece.model sentencepiece.bpe.model *.tiktoken chat_template.jinja chat_template.json
-    additional_chat_templates/*.jinja""".split()
-PATH_KEYS = ("_name_or_path", "name_or_path")
+    additional_chat_templates/*.jinja tekken.json""".split()
+# JSON files that list tokens, some of which look like paths.
+VOCABULARIES = "*tokenizer.json *vocab*.json *merges*.json added_tokens.json tekken*.json encoder.json".split()
+SENTENCE_TRANSFORMERS = {"modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"}
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
@@ -45,6 +46,30 @@ def is_tokenizer(name: str) -> bool:
 
 def is_recognised(name: str) -> bool:
     return is_weights(name) or is_tokenizer(name) or _matches(name, RECOGNISED)
+
+
+def is_config(name: str) -> bool:
+    return name.lower().endswith(".json") and not _matches(PurePosixPath(name).name, VOCABULARIES)
+
+
+def entry_point(names: Collection[str], label: str) -> str:
+    """The file from which transformers would load the weights. Refuses files that are not a plain checkpoint."""
+    entry = next((name for name in ENTRY_POINTS if name in names), None)
+    if not SENTENCE_TRANSFORMERS.isdisjoint(names):
+        reason = "is an embedding model (sentence-transformers); give the language model that it was made from."
+    elif not entry and "adapter_config.json" in names:
+        reason = "holds only an adapter; merge it into its base model (merge_and_unload) and give that."
+    elif not entry and any(name.lower().endswith(".gguf") for name in names):
+        reason = "holds GGUF files, which cannot take these edits; give the unquantised model."
+    elif "adapter_config.json" in names:
+        reason = "holds an adapter beside its weights; merge it (merge_and_unload) or move it away."
+    elif "config.json" not in names:
+        reason = "has no config.json; give a transformers checkpoint."
+    elif not entry:
+        reason = "has no model.safetensors or pytorch_model.bin; give a PyTorch checkpoint."
+    else:
+        return entry
+    raise EmbedsurgeonError(f"{label} {reason}")
 
 
 def _left_folder(name: str) -> bool:
@@ -82,19 +107,3 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError):
         raise EmbedsurgeonError(f"{path} is not a valid JSON object; restore it or download it again.") from None
-
-
-def without_paths(config: dict[str, Any], local: bool) -> dict[str, Any]:
-    """Blanks the paths that transformers leaves in its configs. In a local folder a relative one may be private too."""
-    clean = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            value = without_paths(value, local)
-        elif isinstance(value, str):
-            absolute = re.match(r"[/~\\]|\.\.?/|[A-Za-z]:[\\/]", value)
-            if key in PATH_KEYS and (local or absolute):
-                value = ""
-            elif absolute and key.endswith(("_file", "_path", "_dir")):
-                value = None
-        clean[key] = value
-    return clean

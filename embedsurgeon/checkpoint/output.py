@@ -1,8 +1,10 @@
 """The output folder: where it may be, and how it gets its name only once it is whole."""
 
+import gc
 import glob
 import os
 import shutil
+import traceback
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +54,21 @@ def _check(target: Path, source: Path, overwrite: bool) -> None:
 
 
 @contextmanager
+def unmapping() -> Iterator[None]:
+    """Frees the mapped tensors that the block has done with, since Windows cannot move or delete their files."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:  # a traceback keeps its frames' variables alive
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        gc.collect()  # a model refers to itself
+
+
+@contextmanager
 def staged(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
     """Yields an empty hidden folder, which becomes `target` if the block finishes and is removed if not."""
     created = [parent for parent in target.parents if not parent.exists()]
@@ -62,7 +79,8 @@ def staged(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
         with FileLock(workshop / "lock"):
             folder = workshop / "checkpoint"
             folder.mkdir()
-            yield folder
+            with unmapping():
+                yield folder
             _check(target, source, overwrite)  # again: the work was long
             if target.exists():
                 if _aside(target).exists():
@@ -83,5 +101,7 @@ def staged(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
 def _remove_abandoned(target: Path) -> None:
     """What killed runs left. A live run holds its lock."""
     for workshop in target.parent.glob(f".{glob.escape(target.name)}.incomplete-????????"):
-        with suppress(Timeout), FileLock(workshop / "lock", timeout=0):
+        with suppress(Timeout):
+            with FileLock(workshop / "lock", timeout=0):
+                pass  # released first, since Windows cannot delete an open file
             shutil.rmtree(workshop, ignore_errors=True)

@@ -6,7 +6,7 @@ import math
 import os
 import pickle
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..errors import EmbedsurgeonError, first_line
 
+WINDOW = 2**24  # values mapped at a time by a scan
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -72,6 +73,13 @@ class Shard:
             return self._unpickled[key].detach()
         with safe_open(self.path, "pt") as file:  # a mapping of its own, whose pages go when the tensor does
             return file.get_tensor(key)
+
+    def extremes(self, key: str) -> Iterator[Tensor]:
+        """The least and greatest value of each part of a floating tensor; NaN where the part holds one."""
+        dtype, shape = self.specs[key]
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            for start in range(0, math.prod(shape), WINDOW):
+                yield torch.stack(self.read(key).reshape(-1)[start : start + WINDOW].aminmax())
 
 
 def write(

@@ -15,14 +15,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from ..errors import EmbedsurgeonError, first_line
 from ..files import StrPath, file_hash, value_hash
-from . import contents
+from . import architecture, contents, naming
+from .architecture import CLASSIFIER, REMEDY
 from .download import Snapshot
 from .shard import Shard, Spec
+
+# What torch.compile and the wrappers for distributed training put into the keys of a state dict.
+WRAPPER = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @contextmanager
@@ -47,7 +49,12 @@ class Source:
     """
 
     def __init__(
-        self, model: StrPath, revision: str | None = None, trust_remote_code: bool = False, label: str = ""
+        self,
+        model: StrPath,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        label: str = "",
+        loader: Any = None,
     ) -> None:
         self.label, self.trust_remote_code = label or str(model), trust_remote_code
         path = Path(model).expanduser()
@@ -62,77 +69,33 @@ class Source:
         else:
             self.snapshot = Snapshot.find(self.label, revision)
             self.files = list(self.snapshot.sizes)
-        self.entry_point = self._entry_point()
+        self.entry_point = contents.entry_point(self.files, self.label)
         if self.snapshot:
             index = [self.entry_point] if self.entry_point.endswith(".json") else []
             self.folder = self.snapshot.fetch(contents.companions(self.files) + index, quiet=True)
         with quiet():
-            self.config, self.masked = self._config()
-            self.skeleton = self._skeleton()
+            found = architecture.read(self.folder, self.label, trust_remote_code, loader)
+        self.config, self.skeleton, self.loader = found.config, found.skeleton, found.loader
+        self.masked: bool = self.loader is transformers.AutoModelForMaskedLM
         output = self.skeleton.get_output_embeddings()
-        modules = {module: name for name, module in self.skeleton.named_modules()}
-        self.head: str = f"{modules[output]}.weight"
-        self.embedding: str = f"{modules[self.skeleton.get_input_embeddings()]}.weight"
+        self.head = naming.weight_name(self.skeleton, output)
         self.head_shape: tuple[int, int] = tuple(output.weight.shape)
 
     def _refuse(self, reason: str) -> EmbedsurgeonError:
         return EmbedsurgeonError(f"{self.label} {reason}")
 
-    def _entry_point(self) -> str:
-        entry = next((name for name in contents.ENTRY_POINTS if name in self.files), None)
-        if not entry and "adapter_config.json" in self.files:
-            raise self._refuse("holds only an adapter; merge it into its base model (merge_and_unload) and give that.")
-        if not entry and any(name.lower().endswith(".gguf") for name in self.files):
-            raise self._refuse("holds GGUF files, which cannot take these edits; give the unquantised model.")
-        if "adapter_config.json" in self.files:
-            raise self._refuse("holds an adapter beside its weights; merge it (merge_and_unload) or move it away.")
-        if "config.json" not in self.files:
-            raise self._refuse("has no config.json; give a transformers checkpoint.")
-        if not entry:
-            raise self._refuse("has no model.safetensors or pytorch_model.bin; give a PyTorch checkpoint.")
-        return entry
-
-    def _config(self) -> tuple[Any, bool]:
-        raw = contents.read_json(self.folder / "config.json")
-        for part in (raw, raw.get("text_config") or {}):
-            if scheme := part.get("quantization_config") or part.get("quantization"):
-                method = scheme.get("quant_method") or (
-                    "bitsandbytes" if "load_in_8bit" in scheme else "unnamed method"
-                )
-                raise self._refuse(f"is quantised ({method}); edit the unquantised model, then quantise the result.")
-        known = raw.get("model_type") in transformers.CONFIG_MAPPING
-        if "auto_map" in raw and not known and not self.trust_remote_code:
-            raise self._refuse("runs code of its own; read that code, then pass --trust-remote-code.")
-        try:
-            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # config classes raise what they like
-            raise self._refuse(f"has a config that transformers rejects ({first_line(error)}); correct it.") from None
-        custom = raw.get("auto_map", {}) if self.trust_remote_code else {}
-        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or "AutoModelForMaskedLM" in custom
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in custom
-        if config.is_encoder_decoder or not (masked or causal):
-            raise self._refuse(f"is a {config.model_type} model; give a causal or masked language model.")
-        return config, masked and not (causal and getattr(config, "is_decoder", False))
-
-    @property
-    def _auto(self) -> Any:
-        return transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
-
-    def _skeleton(self) -> Any:
-        with torch.device("meta"):
-            model = self._auto.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
-        task = next((a for a in self.config.architectures or () if re.search(r"Classification|QuestionAns", a)), None)
-        if task or not isinstance(model.get_output_embeddings(), torch.nn.Linear):
-            kind = task or type(model).__name__
-            raise self._refuse(f"({kind}) has no language-model head; give the language model that it was made from.")
-        return model
+    @cached_property
+    def embedding(self) -> str:
+        """The input embedding's name."""
+        return naming.weight_name(self.skeleton, self.skeleton.get_input_embeddings())
 
     @cached_property
     def tokenizer(self) -> Any:
         try:
             with quiet():
+                # With mistral-common installed, a tekken.json would give a class with another interface.
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self.folder, trust_remote_code=self.trust_remote_code
+                    self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False
                 )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise self._refuse(f"has no usable tokenizer ({first_line(error)}); save one beside the weights.") from None
@@ -170,24 +133,30 @@ class Source:
         return {key: shard for shard in shards for key in shard.specs}
 
     @cached_property
+    def _places(self) -> dict[str, naming.Place]:
+        """By key, for the tensors that the model loads."""
+        places = naming.places(self.skeleton, self.shards)
+        wrapped = {WRAPPER.sub("", key): found[0] for key in self.shards if (found := WRAPPER.search(key))}
+        loaded = {place.name for place in places.values()}
+        for key, place in naming.places(self.skeleton, wrapped).items():
+            if place.name not in loaded:
+                raise self._refuse(
+                    f"was saved from a compiled or distributed wrapper, which left '{wrapped[key]}' in its tensor "
+                    "names; save the model inside the wrapper."
+                )
+        return places
+
+    @cached_property
     def stored(self) -> dict[str, str]:
-        """Name to key, by transformers' own mapping, for each parameter that is stored as it is used."""
-        transforms = get_model_conversion_mapping(self.skeleton)
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        state, prefix = self.skeleton.state_dict(), self.skeleton.base_model_prefix
-        keys = {}
-        for key in self.shards:
-            name, converted = rename_source_key(key, renamings, converters, prefix, state)
-            if name not in state:
-                name, converted = rename_source_key(key, [], [], prefix, state)
-            if name in state and not converted:
-                spec = self.shards[key].specs[key]
-                if spec.shape != tuple(state[name].shape):
-                    raise self._refuse(f"stores {key} in a shape that its config.json contradicts; restore the config.")
-                if state[name].is_floating_point() and spec.dtype.itemsize == 1 and name.endswith(".weight"):
-                    raise self._refuse(f"is quantised ({spec.dtype}); edit the unquantised model.")
-                keys[name] = key
+        """Name to key, for each parameter that is stored as it is used."""
+        state = self.skeleton.state_dict()
+        keys = {place.name: key for key, place in self._places.items() if not place.converted}
+        for name, key in keys.items():
+            spec = self.shards[key].specs[key]
+            if spec.shape != tuple(state[name].shape):
+                raise self._refuse(f"stores {key} in a shape that its config.json contradicts; restore the config.")
+            if state[name].is_floating_point() and spec.dtype.itemsize == 1 and name.endswith(".weight"):
+                raise self._refuse(f"is quantised ({spec.dtype}); edit the unquantised model.")
         return keys
 
     @cached_property
@@ -197,8 +166,10 @@ class Source:
         for target, origin in self.ties.items():
             if stored := keys.get(origin) or keys.get(target):
                 keys = {target: stored, origin: stored, **keys}
+        if self.head not in self.stored and self.shards.keys() & {"score.weight", "classifier.weight"}:
+            raise self._refuse(f"{CLASSIFIER}; {REMEDY}")
         if self.head not in keys:
-            raise self._refuse("stores no language-model head; give the language model that it was made from.")
+            raise self._refuse(f"stores no language-model head; {REMEDY}")
         return keys
 
     @property
@@ -209,16 +180,20 @@ class Source:
         """Whether changing these parameters ends the ties, so that no change leaks into the other end of one."""
         return not {*self.ties, *self.ties.values()}.isdisjoint(changed)
 
-    def own_key(self, name: str) -> str:
-        """The key under which `save_pretrained` would store a parameter that is not tied."""
-        return next(iter(revert_weight_conversion(self.skeleton, {name: torch.empty(0)})))
-
     def spec(self, name: str) -> Spec:
         return self.shards[self.keys[name]].specs[self.keys[name]]
 
     def tensor(self, name: str) -> Tensor:
         """As stored, mapped from disk."""
         return self.shards[self.keys[name]].read(self.keys[name])
+
+    def require_finite(self) -> None:
+        """Reads every weight once. A buffer may be infinite, as a mask or a bound is, but not NaN."""
+        parameters = dict(self.skeleton.named_parameters(remove_duplicate=False))
+        for key, place in self._places.items():
+            sound = torch.isfinite if place.name in parameters else lambda values: ~values.isnan()
+            if not all(sound(ends).all() for ends in self.shards[key].extremes(key)):
+                raise self._refuse(f"has values in {key} that are not finite; give a sound copy of the model.")
 
     def file_hash(self, name: str) -> str:
         if name not in self._hashes:
@@ -252,11 +227,20 @@ class Source:
     def load(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """By default in the stored dtype, in which transformers maps the files instead of copying them."""
         assert self.keys  # downloaded and checked
-        dtype = dtype or self.dtype
+        config = copy.deepcopy(self.config)
+        config.update({key: options.pop(key) for key in list(options) if key in self.config.to_dict()})
         with quiet():
-            model, report = self._auto.from_pretrained(
-                self.folder, dtype=dtype, trust_remote_code=self.trust_remote_code, output_loading_info=True, **options
+            model, report = self.loader.from_pretrained(
+                self.folder,
+                config=config,
+                dtype=dtype or self.dtype,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **options,
             )
-        if missing := sorted(report["missing_keys"]):
-            raise self._refuse(f"lacks the tensor {missing[0]}, which would be random; give a complete language model.")
+        missing = set(report["missing_keys"])
+        if missing and (needed := missing - architecture.other_senses(model)):
+            raise self._refuse(
+                f"lacks the tensor {min(needed)}, which would be random; give a complete language model."
+            )
         return model

@@ -10,8 +10,8 @@ from .source import Source
 
 
 def verify(source: Source, patch: Patch, folder: Path) -> Source:
-    # Under the source's name, since whatever it lacks, the source did.
-    saved = Source(folder, trust_remote_code=source.trust_remote_code, label=source.label)
+    # Under the source's name, since whatever it lacks, the source did; and by its class, so that the names agree.
+    saved = Source(folder, trust_remote_code=source.trust_remote_code, label=source.label, loader=source.loader)
     model = saved.load()  # refuses missing tensors, which transformers would fill at random
     # Tied parameters are where a load goes wrong silently: the head tied over, or the input embedding edited.
     for name in {*patch.changes, *source.ties, *source.ties.values()} & source.keys.keys():

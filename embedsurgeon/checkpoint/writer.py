@@ -1,5 +1,6 @@
 """Writes a copy of a source with a patch merged in. It knows files, and nothing about bias."""
 
+import json
 import math
 import os
 import re
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from ..files import file_hash, to_json
 from ..progress import progress
-from . import contents, shard
+from . import contents, naming, shard
 from .patch import Patch
+from .paths import without_paths
 from .source import Source
 
 INDEX = "model.safetensors.index.json"
@@ -32,12 +34,8 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
         path = folder / (name[:-3] + ".source.md" if re.fullmatch(r"README(\.source)*\.md", name, re.I) else name)
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(origin, path)
-        if name.endswith("config.json") or name == "special_tokens_map.json":
-            config = contents.read_json(path)
-            clean = contents.without_paths(config, local=source.snapshot is None)
-            clean = _untied(clean) if untie and name == "config.json" else clean
-            if clean != config:
-                path.write_text(to_json(clean, allow_nan=True), encoding="utf-8")
+        if contents.is_config(name):
+            _revise(path, source, untie and name == "config.json")
         hashes[path.relative_to(folder).as_posix()] = settled_hash(path)
     return dict(sorted(hashes.items()))
 
@@ -53,19 +51,50 @@ def settled_hash(path: Path) -> str:
     return file_hash(path)
 
 
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
-    nested = {"text_config": _untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
-    return {**config, **nested, "tie_word_embeddings": False}
+def _revise(path: Path, source: Source, untie: bool) -> None:
+    """Rewrites a copied config, if it holds a local path or a tie that has ended."""
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError:  # not JSON, so nothing reads it as a config
+        return
+    revised = without_paths(config, local=source.snapshot is None)
+    if untie:
+        revised = _untied(revised, source.config)
+    if revised != config:
+        path.write_text(to_json(revised, allow_nan=True), encoding="utf-8")
+
+
+def _untied(raw: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Each class reads its own flag, so it is cleared at every level down to the language model's config."""
+    nested = {}
+    for key in config.sub_configs:
+        part: Any = getattr(config, key, None)
+        if isinstance(raw.get(key), dict) and part.get_text_config() is config.get_text_config():
+            nested[key] = _untied(raw[key], part)
+    return {**raw, **nested, "tie_word_embeddings": False}
+
+
+def _prefixed(source: Source) -> dict[str, str]:
+    """New keys for a checkpoint that was saved as a bare trunk, as GPT-2 was, and is about to get a head.
+
+    Transformers 4 refuses a head beside keys that lack the trunk's prefix.
+    """
+    prefix = source.skeleton.base_model_prefix
+    bare = all(name == f"{prefix}.{key}" for name, key in source.stored.items())
+    return {key: name for name, key in source.stored.items()} if bare else {}
 
 
 def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> dict[str, str]:
-    names = {key: name for name, key in source.stored.items()}
     # Once the flag is false nothing is tied, so each parameter that leant on another needs a tensor of its own.
-    added = {source.own_key(name): name for name in source.keys if untie and name not in source.stored}
-    files: dict[shard.Shard, dict[str, shard.Spec]] = {part: dict(part.specs) for part in source.shards.values()}
+    added = {naming.own_key(source.skeleton, name): name for name in source.keys if untie and name not in source.stored}
+    renamed = _prefixed(source) if added else {}
+    names = {renamed.get(key, key): name for name, key in source.stored.items()} | added
+    files = {
+        part: {renamed.get(key, key): spec for key, spec in part.specs.items()}
+        for part in dict.fromkeys(source.shards.values())
+    }
     for key, name in added.items():
         files[source.shards[source.keys[name]]][key] = source.spec(name)
-    names |= added
 
     def read(key: str) -> Iterable[Tensor]:
         tensor = source.tensor(names[key]) if key in names else source.shards[key].read(key)
@@ -77,7 +106,8 @@ def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> d
 
     def write_one(part: shard.Shard) -> str:
         path, specs = folder / target(part), files[part]
-        if path.name == part.path.name and not any(key in added or names.get(key) in patch.changes for key in specs):
+        edited = any(names.get(key) in patch.changes for key in specs)
+        if path.name == part.path.name and specs == part.specs and not edited:
             shutil.copyfile(part.path, path)
             _settle(path)
             return source.file_hash(path.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoint import contents, manifest
+from ..checkpoint import manifest, paths
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..files import StrPath
@@ -48,7 +48,7 @@ def _same_but_for_head(first: Source, second: Source) -> bool:
         tokenizer = source.tokenizer
         vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         ends = tokenizer("a")["input_ids"], tokenizer.special_tokens_map
-        return contents.without_paths(config, True), vocabulary, ends, tokenizer.chat_template
+        return paths.without_paths(config, True), vocabulary, ends, tokenizer.chat_template
 
     def trunk(source: Source) -> dict[str, Callable[[], Tensor]]:
         """By name or, for tensors that are fused at load or unknown to the model, by key."""
