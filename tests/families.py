@@ -30,6 +30,7 @@ PER_LAYER = {
     "hidden_size_per_layer_input": 64,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+MASKED = ("albert", "squeezebert")
 DOWN, OUT = each("mlp.down_proj"), each("self_attn.o_proj")
 FAMILIES = {
     "gemma4_text": Family({**PER_LAYER, "global_head_dim": 8}, DOWN),
@@ -90,6 +91,16 @@ FAMILIES = {
         {**tiny.SMALL, "intermediate_size": 48, "embedding_size": 16},
         ["albert.encoder.albert_layer_groups.0.albert_layers.0.ffn_output"],
     ),
+    "squeezebert": Family(
+        {**tiny.SMALL, "intermediate_size": 48, "embedding_size": 32},
+        ["cls.predictions.transform.dense"],
+        "matrices before the head",
+    ),
+    "jetmoe": Family(  # its attention's outputs are routed experts too
+        {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 48, "kv_channels": 8},
+        each("self_attention.kv_proj"),
+        "layer matrices",
+    ),
     "gemma3": Family(  # the vision tower is as deep as the language model, and larger
         {
             "text_config": GATED,
@@ -102,7 +113,7 @@ FAMILIES = {
 
 
 def auto(family):
-    return transformers.AutoModelForMaskedLM if family == "albert" else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMaskedLM if family in MASKED else transformers.AutoModelForCausalLM
 
 
 def config(family):
@@ -112,8 +123,8 @@ def config(family):
     return transformers.AutoConfig.for_model(family, **sizes)
 
 
-def save(folder, family, dtype=torch.bfloat16):
+def save(folder, family):
     torch.manual_seed(0)
-    auto(family).from_config(config(family)).to(dtype).save_pretrained(folder)
-    tiny.tokenizer(masked=family == "albert").save_pretrained(folder)
+    auto(family).from_config(config(family)).bfloat16().save_pretrained(folder)
+    tiny.tokenizer(masked=family in MASKED).save_pretrained(folder)
     return folder

@@ -132,4 +132,9 @@ def fitted_matrices(model: Any) -> tuple[list[str], str]:
     if mixers:
         kind = "attention" if all(matrix.inside(ATTENTION) for matrix in mixers) else "mixer"
         return [matrix.name for matrix in mixers], f"{kind} output matrices"
-    return [matrix.name for matrix in _in_each_block(model, _widest)], "layer matrices"
+    if widest := _in_each_block(model, _widest):
+        return [matrix.name for matrix in widest], "layer matrices"
+    # The blocks hold no linear layer, as in SqueezeBERT, which is built from convolutions.
+    head = model.get_output_embeddings()
+    others = [name for name, m in model.named_modules() if matrix_shape(m) and m is not head]
+    return others[-1:], "matrices before the head"

@@ -78,7 +78,7 @@ def best_starts(network: Network) -> Starts:
     usual = encoder.usual_starts
     if encoder.masked:
         return usual
-    markers = [(token,) for token in encoder.markers if token < len(network.head.weight)]
+    markers: list[Ids] = [(token,) for token in encoder.markers if token < len(network.head.weight)]
     loss = {start: float(_losses(network, start).mean()) for start in dict.fromkeys([*usual, (), *markers])}
 
     def choose(default: Ids, candidates: list[Ids], nats: float) -> Ids:
