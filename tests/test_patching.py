@@ -61,7 +61,8 @@ def test_an_edit_of_the_input_embedding_and_one_of_the_head_stay_apart(tmp_path,
 @pytest.mark.parametrize("edited", ["lm_head.weight", "transformer.h.0.mlp.c_proj.weight"])
 def test_a_bare_gpt2_gets_its_prefix_only_with_a_head(tmp_path, edited):
     """Transformers 4 takes bare keys, or prefixed keys with a head, but not bare keys with a head."""
-    folder = tiny.save(tmp_path / "source", "gpt2")
+    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}
+    folder = rewrite(tiny.save(tmp_path / "source", "gpt2"), lambda found: found | mask)
     prefixed = tiny.tensors(folder).keys()
     source = Source(rewrite(folder, lambda found: {k.removeprefix("transformer."): v for k, v in found.items()}))
     keys = tiny.tensors(written(source, shifts(source, [edited]), tmp_path / "out")).keys()

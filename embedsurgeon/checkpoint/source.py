@@ -5,23 +5,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from ..errors import EmbedsurgeonError, first_line
-from ..files import StrPath, file_hash, value_hash
-from . import architecture, contents, naming
+from ..errors import first_line
+from ..files import StrPath
+from . import architecture, naming
 from .architecture import CLASSIFIER, REMEDY
-from .download import Snapshot
-from .shard import Shard, Spec
+from .shard import Spec
+from .storage import Storage
 
 # What torch.compile and the wrappers for distributed training put into the keys of a state dict.
 WRAPPER = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -42,8 +39,8 @@ def quiet() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-class Source:
-    """Opening one fetches and checks the small files. The weights are downloaded when first needed.
+class Source(Storage):
+    """The files, read as the model that their config describes.
 
     A *name* is a parameter's name in the loaded model; a *key* is what the files call it.
     """
@@ -56,23 +53,8 @@ class Source:
         label: str = "",
         loader: Any = None,
     ) -> None:
-        self.label, self.trust_remote_code = label or str(model), trust_remote_code
-        path = Path(model).expanduser()
-        self._hashes: dict[str, str] = {}
-        self.snapshot: Snapshot | None = None
-        if path.is_dir() and self.label:
-            if revision:
-                raise EmbedsurgeonError(f"{model} is a folder, which has no revisions; leave --revision out.")
-            self.folder, self.files = path.resolve(), contents.listing(path)
-        elif path.is_file() or self.label.startswith((".", "/", "~")):
-            raise EmbedsurgeonError(f"{model} is not a folder; give the folder that holds config.json, or a Hub id.")
-        else:
-            self.snapshot = Snapshot.find(self.label, revision)
-            self.files = list(self.snapshot.sizes)
-        self.entry_point = contents.entry_point(self.files, self.label)
-        if self.snapshot:
-            index = [self.entry_point] if self.entry_point.endswith(".json") else []
-            self.folder = self.snapshot.fetch(contents.companions(self.files) + index, quiet=True)
+        super().__init__(model, revision, label)
+        self.trust_remote_code = trust_remote_code
         with quiet():
             found = architecture.read(self.folder, self.label, trust_remote_code, loader)
         self.config, self.skeleton, self.loader = found.config, found.skeleton, found.loader
@@ -80,9 +62,6 @@ class Source:
         output = self.skeleton.get_output_embeddings()
         self.head = naming.weight_name(self.skeleton, output)
         self.head_shape: tuple[int, int] = tuple(output.weight.shape)
-
-    def _refuse(self, reason: str) -> EmbedsurgeonError:
-        return EmbedsurgeonError(f"{self.label} {reason}")
 
     @cached_property
     def embedding(self) -> str:
@@ -110,27 +89,6 @@ class Source:
     def vocabulary(self) -> int:
         """How many of the head's rows are tokens. The rest are padding, which no fit or edit touches."""
         return min(len(self.tokenizer), self.head_shape[0])
-
-    @cached_property
-    def weight_files(self) -> list[str]:
-        if not self.entry_point.endswith(".json"):
-            return [self.entry_point]
-        names = sorted(set(contents.read_json(self.folder / self.entry_point).get("weight_map", {}).values()))
-        if not names or any(Path(name).name != name for name in names):
-            raise self._refuse(f"has a broken {self.entry_point}; it must list shards that lie beside it.")
-        return names
-
-    @property
-    def downloaded(self) -> bool:
-        return not self.snapshot or all((self.folder / name).exists() for name in self.weight_files)
-
-    @cached_property
-    def shards(self) -> dict[str, Shard]:
-        """By key."""
-        if self.snapshot and not self.downloaded:
-            self.snapshot.fetch(self.weight_files)
-        shards = [Shard(self.folder / name) for name in self.weight_files]
-        return {key: shard for shard in shards for key in shard.specs}
 
     @cached_property
     def _places(self) -> dict[str, naming.Place]:
@@ -194,19 +152,6 @@ class Source:
             sound = torch.isfinite if place.name in parameters else lambda values: ~values.isnan()
             if not all(sound(ends).all() for ends in self.shards[key].extremes(key)):
                 raise self._refuse(f"has values in {key} that are not finite; give a sound copy of the model.")
-
-    def file_hash(self, name: str) -> str:
-        if name not in self._hashes:
-            self._hashes[name] = file_hash(self.folder / name)
-        return self._hashes[name]
-
-    @cached_property
-    def digest(self) -> str:
-        """Of the bytes that decide what the model computes: weights, config and any code."""
-        assert self.shards  # downloaded
-        names = [*self.weight_files, "config.json", *sorted(name for name in self.files if fnmatch(name, "*.py"))]
-        with ThreadPoolExecutor(4) as pool:
-            return value_hash(list(pool.map(self.file_hash, [name for name in names if (self.folder / name).exists()])))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -80,14 +80,17 @@ def _prefixed(source: Source) -> dict[str, str]:
     Transformers 4 refuses a head beside keys that lack the trunk's prefix.
     """
     prefix = source.skeleton.base_model_prefix
-    bare = all(name == f"{prefix}.{key}" for name, key in source.stored.items())
-    return {key: name for name, key in source.stored.items()} if bare else {}
+    if any(name != f"{prefix}.{key}" for name, key in source.stored.items()):
+        return {}
+    parts = {key.partition(".")[0] for key in source.stored.values()}  # old attention masks lie in these too
+    return {key: f"{prefix}.{key}" for key in source.shards if key.partition(".")[0] in parts}
 
 
 def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> dict[str, str]:
     # Once the flag is false nothing is tied, so each parameter that leant on another needs a tensor of its own.
     added = {naming.own_key(source.skeleton, name): name for name in source.keys if untie and name not in source.stored}
     renamed = _prefixed(source) if added else {}
+    origins = {new: old for old, new in renamed.items()}
     names = {renamed.get(key, key): name for name, key in source.stored.items()} | added
     files = {
         part: {renamed.get(key, key): spec for key, spec in part.specs.items()}
@@ -97,7 +100,8 @@ def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> d
         files[source.shards[source.keys[name]]][key] = source.spec(name)
 
     def read(key: str) -> Iterable[Tensor]:
-        tensor = source.tensor(names[key]) if key in names else source.shards[key].read(key)
+        origin = source.keys[names[key]] if key in names else origins.get(key, key)
+        tensor = source.shards[origin].read(origin)
         return patch.blocks(names[key], tensor) if names.get(key) in patch.changes else [tensor]
 
     def target(part: shard.Shard) -> str:

@@ -54,7 +54,8 @@ def _same_but_for_head(first: Source, second: Source) -> bool:
         """By name or, for tensors that are fused at load or unknown to the model, by key."""
         unnamed = source.shards.keys() - source.stored.values()
         named = {name: partial(source.tensor, name) for name in source.keys if name != source.head}
-        return named | {key: partial(source.shards[key].read, key) for key in unnamed}
+        prefix = f"{source.skeleton.base_model_prefix}."  # a bare trunk's keys gain it with an edited head
+        return named | {key.removeprefix(prefix): partial(source.shards[key].read, key) for key in unnamed}
 
     if described(first) != described(second):
         return False
