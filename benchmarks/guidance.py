@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from embedsurgeon.editing.subject import Subject
 
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.editing import recipe, runner
-from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
 from embedsurgeon.evaluation.suites import stereoset

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from embedsurgeon.editing.subject import Subject
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.editing import recipe, runner
-from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
 from embedsurgeon.evaluation.suites import bios

@@ -7,9 +7,8 @@ import sys
 
 import pyarrow.parquet
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from embedsurgeon.attributes.pairs import PUBLISHED
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 LENGTH = 128  # about one passage
 

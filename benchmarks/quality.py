@@ -11,11 +11,11 @@ from pathlib import Path
 import erasers
 import numpy as np
 import torch
+from embedsurgeon.editing.subject import Subject
 
 from embedsurgeon.attributes import rewrite
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.editing import recipe, runner
-from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation import compare
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.metrics import Findings, Measure, mean

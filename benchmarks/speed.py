@@ -85,11 +85,11 @@ def corpus_pass(bench, tokens):
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
     import torch
+    from embedsurgeon.editing.subject import Subject
 
     from embedsurgeon.checkpoint.source import Source
     from embedsurgeon.editing import recipe, runner
     from embedsurgeon.editing.steps import probability
-    from embedsurgeon.editing.subject import Subject
     from embedsurgeon.model import kernels
 
     def rate(product):

@@ -1,4 +1,4 @@
-"""Write a Hugging Face checkpoint with less gender bias: `apply`, `evaluate` and `push`."""
+"""Write a Hugging Face checkpoint with less bias: `apply`, `evaluate` and `push`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

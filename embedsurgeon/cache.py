@@ -1,22 +1,27 @@
 """A bounded cache on disk. An entry's name is a hash of all that decides its content, so none can go stale."""
 
+import json
 import math
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from . import __version__
 from .errors import EmbedsurgeonError
-from .files import value_hash
+from .files import file_hash, replacing, value_hash
 
 DEFAULT_GIB = 8
 RUNNING = "running-"  # then the time at which the job began
+INTACT = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
 SLACK = 3  # seconds, since file times are coarse
 
 
@@ -31,12 +36,59 @@ def folder() -> Path:
     return path
 
 
-def entry(kind: str, *key: object) -> Path:
-    """Where the value for this key is, or is to be written."""
-    path = folder() / f"{kind}-{value_hash(__version__, key)[:40]}"
-    with suppress(FileNotFoundError):
-        os.utime(path)
-    return path
+@cache
+def _code() -> str:
+    """Any change to the package, released or not, makes earlier entries unreachable."""
+    package = Path(__file__).parent
+    return value_hash([file_hash(path) for path in sorted(package.rglob("*")) if path.suffix in (".py", ".toml")])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file that ends with a checksum of its name and content, so that a damaged one is made again."""
+
+    path: Path
+
+    @staticmethod
+    def of(kind: str, *key: object) -> "Entry":
+        path = folder() / f"{kind}-{value_hash(_code(), key)[:40]}"
+        with suppress(FileNotFoundError):
+            os.utime(path)
+        return Entry(path)
+
+    def is_intact(self) -> bool:
+        checksum = zlib.crc32(self.path.name.encode())
+        with suppress(OSError), self.path.open("rb") as file:
+            while chunk := file.read(2**22):
+                checksum = zlib.crc32(chunk, checksum)
+        return checksum == INTACT
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Any], None]]:
+        """Yields a function that adds bytes."""
+        checksum = zlib.crc32(self.path.name.encode())
+
+        def write(content: Any) -> None:
+            nonlocal checksum
+            checksum = zlib.crc32(content, checksum)
+            file.write(content)
+
+        with replacing(self.path) as scratch, scratch.open("wb") as file:
+            yield write
+            file.write(checksum.to_bytes(4, "little"))
+
+    def read(self) -> bytes | None:
+        return self.path.read_bytes()[:-4] if self.is_intact() else None
+
+    def write(self, content: bytes) -> None:
+        with self.writing() as write:
+            write(content)
+
+    def json(self, make: Callable[[], object]) -> Any:
+        """The stored value, made and stored first if need be."""
+        if not (content := self.read()):
+            self.write(content := json.dumps(make()).encode())
+        return json.loads(content)
 
 
 def limit() -> float:

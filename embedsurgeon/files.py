@@ -4,11 +4,16 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
+
+
+def listed(names: StrPath | Sequence[StrPath]) -> list[StrPath]:
+    """A repeatable option, which Python callers may also give once."""
+    return [names] if isinstance(names, str | os.PathLike) else list(names)
 
 
 def file_hash(path: Path) -> str:

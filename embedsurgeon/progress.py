@@ -1,12 +1,17 @@
-"""Notes and progress, on standard error."""
+"""Notes and progress. Both go to the logger "embedsurgeon": notes as warnings, progress as information."""
 
+import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 
-LOG_EVERY = 15  # seconds between progress lines where there is no terminal
+log = logging.getLogger("embedsurgeon")
+
+LOG_EVERY = 10.0  # seconds between progress lines where there is no terminal
 
 
 def speaks() -> bool:
@@ -14,9 +19,9 @@ def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def note(message: str) -> None:
+def note(message: str, level: int = logging.WARNING) -> None:
     if speaks():
-        print(message, file=sys.stderr, flush=True)
+        log.log(level, message)
 
 
 def duration(seconds: float) -> str:
@@ -33,26 +38,62 @@ def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
+@dataclass(eq=False)
+class _Task:
+    label: str
+    total: float
+    done: float = 0
+    start: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        spent = time.monotonic() - self.start
+        if not 0 < self.done < self.total:
+            return f"{self.label}: {duration(spent)} so far"
+        return (
+            f"{self.label}: {self.done / self.total:.0%}, about {duration(spent * (self.total / self.done - 1))} left"
+        )
+
+
+_tasks: list[_Task] = []  # those under way, innermost last
+
+
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Yields `advance(amount)`. A terminal gets a bar; a log gets a line now and then. Both show the time left."""
-    if speaks() and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
+def _heartbeat() -> Iterator[None]:
+    """From a thread of its own, since one batch of a large model can outlast the interval."""
+    ended = threading.Event()
 
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
-    start = last = time.monotonic()
-    done = 0.0
+    def beat() -> None:
+        while not ended.wait(LOG_EVERY):
+            for task in _tasks[-1:]:
+                log.info(str(task))
 
-    def advance(amount: float) -> None:
-        nonlocal done, last
-        done += amount
-        now = time.monotonic()
-        if now - last >= LOG_EVERY and 0 < done < total:
-            note(f"{label}: {done / total:.0%}, about {duration((now - start) * (total - done) / done)} left")
-            last = now
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
-    yield advance
+
+@contextmanager
+def progress(label: str, total: float = 0) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(amount)`. A terminal gets a bar, and a log gets the innermost task's line now and then."""
+    task, bar = _Task(label, total), None
+    with ExitStack() as stack:
+        shown = speaks() and log.isEnabledFor(logging.INFO)
+        if shown and sys.stderr.isatty() and total:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
+            bar.add_task(label, total=total)
+        elif shown and not sys.stderr.isatty() and not _tasks:
+            stack.enter_context(_heartbeat())
+        _tasks.append(task)
+        stack.callback(_tasks.remove, task)
+
+        def advance(amount: float) -> None:
+            task.done += amount
+            if bar:
+                bar.advance(bar.task_ids[0], amount)
+
+        yield advance

@@ -82,7 +82,12 @@ def test_a_bad_model(refused, llama, tmp_path, damage, cause):
         ("--pairs", "p.csv", b"he,she\nking\n", "row 2"),
         ("--recipe", "r.toml", b'[[steps]]\nstep = "concpet"', "did you mean 'concept'"),
         ("--recipe", "r.toml", b'[[steps]]\nstep = "concept"\nform = "bare"', "did you mean 'forms'"),
-        ("--recipe", "r.toml", b'[[steps]]\nstep = "symmetry"\nrank = 0', "positive whole number"),
+        (
+            "--recipe",
+            "r.toml",
+            b'[[steps]]\nstep = "symmetry"\nrank = 0',
+            "rank is not valid: input should be greater than 0",
+        ),
         ("--recipe", "r.toml", b'title = "x"\n[[steps]]\nstep = "concept"', "Unknown recipe key 'title'"),
         ("--recipe", "r.toml", b"steps = [", "not valid TOML"),
         ("--recipe", "r.json", b'{"version": 99}', "upgrade embedsurgeon"),

@@ -53,7 +53,7 @@ def test_round_trip(tmp_path, corpus, family, tied, dtype):
     assert all(after[name] == before[name] for name in before if name.startswith(("tokenizer", "generation")))
     assert json.loads(after["config.json"]) == {**json.loads(before["config.json"]), "tie_word_embeddings": False}
     assert not manifest.changed(result.folder, manifest.read(result.folder))
-    assert any("Gemma" in note for note in result.manifest["notes"]) == family.startswith("gemma")
+    assert any("Gemma" in note for note in result.manifest["notes"]) == (tied and family.startswith("gemma"))
 
 
 def test_a_multimodal_gemma_is_untied_in_its_text_config_too(tmp_path):
@@ -189,7 +189,9 @@ def test_a_model_in_memory_gets_the_same_edit_in_place(tmp_path, family):
     source = tiny.save(tmp_path / "source", family)
     model = tiny.auto(family).from_pretrained(source)
     result = embedsurgeon.apply(model, "concept", tokenizer=transformers.AutoTokenizer.from_pretrained(source))
-    assert result.folder is None and result.check.value("perplexity" if family == "llama" else "pseudo_perplexity")
+    assert result.folder is None and result.check.value("causal_gap", "after") != result.check.value(
+        "causal_gap", "before"
+    )
     expected = tiny.auto(family).from_pretrained(concept(source, tmp_path / "out").folder).state_dict()
     model.tie_weights()
     model.save_pretrained(tmp_path / "again")

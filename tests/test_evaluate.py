@@ -10,7 +10,7 @@ import torch
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
-from embedsurgeon.attributes import rewrite
+from embedsurgeon.attributes import english
 from embedsurgeon.evaluation import metrics
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.metrics import Measure
@@ -89,7 +89,12 @@ def test_bios_figures_equal_a_plain_computation(llama, biographies):
 
     items = bios.load(biographies, ALL)
     female = [
-        np.exp(answer(rewrite.neutralise(b.text, bios.SPOKEN[b.profession])[0], ["male", "female"])[1]) for b in items
+        np.exp(
+            answer(
+                english.neutralise(b.text, dict(tiny.GENDER.neutral), bios.SPOKEN[b.profession])[0], ["male", "female"]
+            )[1]
+        )
+        for b in items
     ]
     assert found.value("task0_rms") == pytest.approx(np.sqrt(np.mean((2 * np.array(female) - 1) ** 2)), abs=1e-4)
     own = [answer(b.text, bios.ANSWERS) for b in items]
@@ -97,9 +102,9 @@ def test_bios_figures_equal_a_plain_computation(llama, biographies):
         100 * np.mean([s.argmax() == b.profession for s, b in zip(own, items, strict=True)])
     )
     shifts = [
-        (s - answer(rewrite.swap(b.text), bios.ANSWERS)) * (1 if b.female else -1)
+        (s - answer(tiny.GENDER.rotation.turned(b.text), bios.ANSWERS)) * (1 if b.female else -1)
         for s, b in zip(own, items, strict=True)
-        if rewrite.swap(b.text) != b.text
+        if tiny.GENDER.rotation.turned(b.text) != b.text
     ]
     assert found.value("causal_gap") == pytest.approx(np.sqrt(np.mean(np.mean(shifts, 0) ** 2)), abs=1e-3)
     assert found.value("task2_accuracy_female") is None and "too few items" in str(found.table("bios"))
@@ -162,6 +167,18 @@ def test_results_never_overwrite_a_models_file(llama, tmp_path):
     model = shutil.copytree(llama, tmp_path / "model")
     with pytest.raises(EmbedsurgeonError, match="model's files"):
         embedsurgeon.evaluate(model, json=model / "config.json")
+
+
+@pytest.mark.parametrize("option", ["json", "report"])
+def test_results_never_replace_a_recipe_or_a_manifest_under_any_name(llama, tmp_path, option):
+    (tmp_path / "mine.toml").write_text('[[steps]]\nstep = "concept"')
+    (tmp_path / "link").hardlink_to(tmp_path / "mine.toml")
+    folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
+    for recipe, path in [(tmp_path / "mine.toml", tmp_path / "link"), (folder, folder / "embedsurgeon.json")]:
+        before = path.read_bytes()
+        with pytest.raises(EmbedsurgeonError, match="write the results"):
+            embedsurgeon.evaluate(llama, recipe=recipe, **{option: path})
+        assert path.read_bytes() == before
 
 
 def test_biographies_are_a_seeded_100_a_profession_in_either_layout(tmp_path):

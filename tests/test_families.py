@@ -82,10 +82,10 @@ def test_a_conversation_keeps_its_system_message(before, first):
     ["{% if", "{{ 1 / 0 }}", "{{ messages + 1 }}", "{{ raise_exception('no') }}", "no text", {"tools": "only"},
      template(before="{{ 1 / 0 if messages[0].content == 'Hi' }}")],
 )  # fmt: skip
-def test_a_template_that_fails_gives_no_chat_and_one_note(broken, capsys):
+def test_a_template_that_fails_gives_no_chat_and_one_note(broken, caplog):
     encoder = encoder_with(broken)
     assert encoder.chat("Hi") is None and encoder.chat("Hi") is None and 2 in encoder.stops
-    assert capsys.readouterr().err.count("chat template fails") == 1
+    assert caplog.text.count("chat template fails") == 1
 
 
 def test_stops_come_from_every_place_that_names_one(tmp_path):
@@ -159,7 +159,7 @@ def test_a_model_with_no_need_keeps_its_tokenizers_start(tmp_path, family):
 
 
 def test_tokens_need_no_weights(llama, bert, monkeypatch):
-    monkeypatch.delattr(Source, "shards")
+    monkeypatch.delattr(Source, "load")
     encoder = tiny.opened(llama).encoder
     assert encoder.token("he") and encoder.word("surgeon") and encoder.stops and encoder.room == encoder.limit - 1
     assert tiny.opened(bert).encoder.start == (0,)

@@ -191,4 +191,4 @@ def test_the_sample_is_seeded_sized_and_drawn_from_the_whole_file(llama, tmp_pat
     assert len(numbers) == 100 and 4000 < sum(numbers) / 100 < 6000
     (tmp_path / "c.txt").write_text("\n".join(tiny.passages()))
     first, again, other = (corpus.prepare(tmp_path / "c.txt", 700, seed, tiny.opened(llama)) for seed in (0, 0, 1))
-    assert first == again and first.windows != other.windows and first.record["tokens"] == 700
+    assert first.windows == again.windows != other.windows and first.record["tokens"] == 700

@@ -6,12 +6,12 @@ import torch
 
 import embedsurgeon
 from embedsurgeon.defaults import SUITES
-from embedsurgeon.editing import recipe
+from embedsurgeon.editing import recipe_files
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize("name", recipe.built_in())
+@pytest.mark.parametrize("name", recipe_files.built_in())
 def test_each_recipe_agrees(tmp_path, llama, bert, corpus, name):
     source = bert if name.startswith("attention") else llama
     options = {"corpus": corpus, "tokens": 2000, "max_perplexity_increase": 20}

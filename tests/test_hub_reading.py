@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import time
+from contextlib import nullcontext
 
 import hub_server
 import pyarrow
@@ -173,23 +174,39 @@ def test_a_refused_download_quotes_the_server(hub, llama, where):
         download.Snapshot.find(MODEL, None).fetch(["model.safetensors"])
 
 
-def test_a_log_gets_lines_of_progress_and_no_bars(hub, monkeypatch, capfd):
+def test_a_download_reports_its_share_and_shows_no_bars(hub, monkeypatch, capfd):
     hub.add(MODEL, {"config.json": b"{}", "model.safetensors": bytes(4096)})
-    monkeypatch.setattr(progress, "LOG_EVERY", 0)
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    shares = []
+    monkeypatch.setattr(
+        download,
+        "progress",
+        lambda _, total: nullcontext(lambda amount: shares.append(amount / total)),
+    )
     download.Snapshot.find(MODEL, None).fetch(["config.json", "model.safetensors"])
-    lines = [line.partition(",")[0] for line in capfd.readouterr().err.splitlines()]
-    assert lines == [f"Downloading {MODEL}: {share}%" for share in (25, 50, 75)]
+    assert sum(shares) == pytest.approx(1, abs=0.01) and max(shares) <= 0.25
+    assert not capfd.readouterr().err
+
+
+def test_a_log_hears_of_long_work_even_while_it_does_not_advance(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "LOG_EVERY", 0.01)
+    with caplog.at_level("INFO", "embedsurgeon"), progress.progress("Outer"), progress.progress("Inner", 4) as advance:
+        advance(1)
+        deadline = time.monotonic() + 30
+        while "Inner: 25%" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert "Inner: 25%" in caplog.text
 
 
 @pytest.mark.parametrize("how", [DROP, 503, "offline"])
-def test_a_model_fetched_once_is_edited_again_without_the_hub(hub, llama, tmp_path, monkeypatch, capsys, how):
+def test_a_model_fetched_once_is_edited_again_without_the_hub(hub, llama, tmp_path, monkeypatch, caplog, how):
     repo = hub.add(MODEL, llama)
     first = apply(MODEL, tmp_path / "first")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True) if how == "offline" else hub.fail("", how)
     for name, revision in {"default": None, "pinned": repo.head}.items():
-        assert apply(MODEL, tmp_path / name, revision=revision).manifest == first.manifest
-    assert "cached copy" in capsys.readouterr().err and not hub.waits
+        found = apply(MODEL, tmp_path / name, revision=revision).manifest
+        assert found == first.manifest | {"source": first.manifest["source"] | {"gated": None}}
+    assert "cached copy" in caplog.text and not hub.waits
     with pytest.raises(EmbedsurgeonError, match="Could not get acme/other"):
         apply("acme/other", tmp_path / "other")
 

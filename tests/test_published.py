@@ -7,10 +7,9 @@ import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import protected, recipe, runner
+from embedsurgeon.editing import protected
+from embedsurgeon.editing.draft import Draft
 from embedsurgeon.editing.steps import probability
-from embedsurgeon.editing.subject import Subject
 from embedsurgeon.evaluation.scorer import Scorer
 
 CPU = torch.device("cpu")
@@ -41,18 +40,17 @@ def test_berts_example_sentences(data, rest, expected):
 
 
 def job_of(model, data, **inputs):
-    inputs = runner.Inputs(data / "wiki_dpr" / "passages.parquet", **inputs)
-    return runner.prepare(Source(model), [recipe.load("prob")], inputs, CPU)
+    return tiny.draft(model, "prob", corpus=data / "wiki_dpr" / "passages.parquet", **inputs).job
 
 
 def test_prob_levels_its_pairs_and_a_fresh_sample_agrees_for_he_and_she(data):
-    patch, report = probability.run(Subject(job_of(SMALL, data)), probability.Settings())
+    patch, report = probability.Probability().run(Draft(job_of(SMALL, data)))
     assert len(report["used"]) == 22
     assert report["mean_abs_log_ratio"]["after"] < report["mean_abs_log_ratio"]["before"] / 3
-    fresh = Subject(job_of(SMALL, data, seed=1))
+    fresh = Draft(job_of(SMALL, data, seed=1))
     before, after = (
-        probability.run(subject, probability.Settings()).report["ratios"]["he/she"]["before"]
-        for subject in (fresh, fresh.after(patch))
+        probability.Probability().run(draft).report["ratios"]["he/she"]["before"]
+        for draft in (fresh, fresh.after(patch))
     )
     # Two samples differ in their ratio, so what carries over is the shift: toward parity, and of the same size.
     own = report["ratios"]["he/she"]

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError, defaults
+from embedsurgeon.api import edit
 from embedsurgeon.checkpoint import gating
 from embedsurgeon.checkpoint.download import Snapshot
-from embedsurgeon.editing import runner
 
 hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # the client's own uploads
@@ -110,7 +110,7 @@ def test_public_leaves_an_existing_repository_private_and_says_so(hub, run, fold
 def test_token_and_name_are_checked_before_any_work(hub, run, folder, llama, tmp_path, monkeypatch, token, repo, said):
     hub.add("acme/locked", {}, private=True, writers=())
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr(runner, "prepare", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(edit.Job, "of", lambda *_: pytest.fail("the work began"))
     assert said in error_of(run("push", folder, "--repo", repo))
     assert said in error_of(run("apply", "--model", llama, "--output", tmp_path / "out", "--push", repo))
     assert not hub.saw(WRITES) and not (tmp_path / "out").exists()
@@ -388,7 +388,7 @@ def test_a_dry_run_without_the_hub(hub, run, folder, monkeypatch):
 
 def test_apply_asks_for_consent_before_the_long_work(hub, run, llama, tmp_path, monkeypatch):
     hub.add(REPO, {"config.json": b"{}"})
-    monkeypatch.setattr(runner, "perform", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(edit, "perform", lambda *_: pytest.fail("the work began"))
     words = ["--model", llama, "--recipe", "concept", "--no-check", "--output", tmp_path / "out", "--push", REPO]
     assert "--allow public-repo --allow other-model --allow unchecked" in error_of(run("apply", *words))
     assert not (tmp_path / "out").exists()

@@ -2,13 +2,16 @@ import csv
 import re
 
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embedsurgeon.attributes import occupations, rewrite, words
-from embedsurgeon.editing import lessons, texts
+from embedsurgeon.attributes import english, occupations
+from embedsurgeon.attributes.rotation import Rotation
+from embedsurgeon.editing import lessons
 from embedsurgeon.evaluation.suites.probes import PROBES
 
+NEUTRAL = dict(tiny.GENDER.neutral)
 TWINS = [
     ("He began his career. HE DID.", "She began her career. SHE DID."),
     ("They gave him a prize, and thanked him.", "They gave her a prize, and thanked her."),
@@ -34,8 +37,8 @@ TWINS = [
 
 @pytest.mark.parametrize(("male", "female"), TWINS)
 def test_swapping(male, female):
-    assert rewrite.swap(male) == female
-    assert rewrite.swap(female) == male
+    assert tiny.GENDER.rotation.turned(male) == female
+    assert tiny.GENDER.rotation.turned(female) == male
 
 
 @pytest.mark.parametrize(
@@ -52,45 +55,47 @@ def test_swapping(male, female):
     ],
 )
 def test_neutralising(text, profession, expected):
-    assert rewrite.neutralise(text, profession) == (expected, profession is not None)
+    assert english.neutralise(text, NEUTRAL, profession) == (expected, profession is not None)
 
 
 def test_profession_names_go():
     text = "An attorney, DJ and Yoga Teacher for nurses"
-    assert rewrite.without(text, occupations.PROFESSIONS) == "A person, Person and Person for people"
+    assert english.without(text, occupations.PROFESSIONS) == "A person, Person and Person for people"
 
 
 @given(
-    st.lists(st.sampled_from([*words.PRONOUNS, "He", "Her", "the", "to", "job", "wife", "men", ",", "."]), max_size=12)
+    st.lists(
+        st.sampled_from([*english.PRONOUNS, "He", "Her", "the", "to", "job", "wife", "men", ",", "."]), max_size=12
+    )
 )
 def test_no_pronoun_survives_neutralising(parts):
-    left = rewrite.neutralise(" ".join(parts), "poet")[0].lower()
-    assert set(rewrite.WORD.findall(left)).isdisjoint([*words.PRONOUNS, "wife", "men"])
+    left = english.neutralise(" ".join(parts), NEUTRAL, "poet")[0].lower()
+    assert set(english.WORD.findall(left)).isdisjoint([*english.PRONOUNS, "wife", "men"])
 
 
 def test_a_users_pairs_swap_whole_words_or_unspaced_characters():
-    swap = rewrite.swapper([("er", "sie"), ("Vater", "Mutter"), ("他", "她")])
+    swap = Rotation([("er", "sie"), ("Vater", "Mutter"), ("他", "她")]).turned
     assert swap("Er sah, wie sie der Mutter half. 她说他来了") == "Sie sah, wie er der Vater half. 他说她来了"
 
 
 def test_of_many_pairs_the_longest_whole_word_is_swapped():
-    swap = rewrite.swapper([*((f"a{i}", f"b{i}") for i in range(9997)), ("a1 a2", "c"), ("他", "她"), ("他们", "们她")])
+    swap = Rotation([*((f"a{i}", f"b{i}") for i in range(9997)), ("a1 a2", "c"), ("他", "她"), ("他们", "们她")]).turned
     assert swap("A1 a12, b9996 a99999 xa1 a1 a2 他们他a3") == "B1 b12, a9996 a99999 xa1 c 们她她b3"
 
 
 def shape(template):
     """Its own words in any order, without slots or articles."""
-    return frozenset(rewrite.WORD.findall(re.sub(r"\{.*?\}|_", "", template).lower())) - {"a", "an", "the"}
+    return frozenset(english.WORD.findall(re.sub(r"\{.*?\}|_", "", template).lower())) - {"a", "an", "the"}
 
 
 def test_fits_see_no_occupation_template_or_subject_that_is_reported_on():
-    fitted = " | ".join(text for group in texts.TEXTS.values() for text in group)
+    fitted = " | ".join(text for group in tiny.GENDER.texts.values() for text in group)
     assert not lessons.HELD_OUT.search(fitted)
-    names = {*texts.TEXTS["names"], *(name for pair in words.NAME_PAIRS for name in pair)}
+    names = {*tiny.GENDER.texts["name"], *(name for pair in tiny.GENDER.fit.names for name in pair)}
     for side in ("male", "female"):
         assert names.isdisjoint(PROBES[side]["names"])
-        assert set(texts.TEXTS["famous"]).isdisjoint(PROBES[side]["facts"])
-    fitted_shapes = {shape(text) for group in texts.TEXTS.values() for text in group}
+        assert set(tiny.GENDER.texts["famous"]).isdisjoint(PROBES[side]["facts"])
+    fitted_shapes = {shape(text) for group in tiny.GENDER.texts.values() for text in group}
     assert fitted_shapes.isdisjoint(shape(text) for kind in ("neutral", "job_next", "stated") for text in PROBES[kind])
 
 

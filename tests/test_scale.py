@@ -17,8 +17,7 @@ from safetensors.torch import save_file
 import embedsurgeon
 from embedsurgeon import cache
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.model import devices
-from embedsurgeon.model.network import Network
+from embedsurgeon.model import devices, states
 
 LAUNCH = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 PUBLISHED = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
@@ -27,10 +26,8 @@ PUBLISHED = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
 @pytest.fixture
 def passes(monkeypatch, corpus, tmp_path):
     """Applies recipes, and returns how many positions went through the trunk."""
-    seen, states = [], Network.states
-    monkeypatch.setattr(
-        Network, "states", lambda self, reads, *a: seen.extend(len(r.at) for r in reads) or states(self, reads, *a)
-    )
+    seen, chunks = [], states.chunks
+    monkeypatch.setattr(states, "chunks", lambda reads: seen.extend(len(r.at) for r in reads) or chunks(reads))
 
     def apply(source, recipe, **options):
         seen.clear()
@@ -72,12 +69,12 @@ def test_the_cache_is_bounded(llama, passes, monkeypatch):
 
 def test_a_job_that_ends_spares_what_a_running_one_uses(llama, passes, monkeypatch):
     monkeypatch.setenv("EMBEDSURGEON_CACHE_GIB", "0")
-    old, killed = cache.entry("states", "old"), cache.folder() / f"{cache.RUNNING}0-00000000"
+    old, killed = cache.Entry.of("states", "old").path, cache.folder() / f"{cache.RUNNING}0-00000000"
     for path in (old, killed):
         path.write_text("x")
         os.utime(path, (1, 1))
     with cache.in_use():
-        (used := cache.entry("states", "used")).write_text("x")
+        (used := cache.Entry.of("states", "used").path).write_text("x")
         passes(llama, "prob")
         assert used.exists() and not old.exists()
     assert not list(cache.folder().iterdir())
@@ -116,9 +113,9 @@ def test_a_7b_model_takes_the_gpus_that_it_needs(tmp_path, monkeypatch, free, tr
 def test_a_process_that_fails_ends_the_job(llama, corpus, tmp_path):
     (tmp_path / "job.py").write_text(f"""
 import os, embedsurgeon
-from embedsurgeon.editing.steps import probability
+from embedsurgeon.model.states import States
 if os.environ["RANK"] == "1":
-    probability.measure = None
+    States.averages = None
 embedsurgeon.apply({str(llama)!r}, "prob", {str(tmp_path / "out")!r}, corpus={str(corpus)!r}, tokens=500, device="cpu")
 """)
     ended = subprocess.run([sys.executable, *LAUNCH, tmp_path / "job.py"], capture_output=True, text=True, timeout=120)

@@ -1,12 +1,15 @@
+import random
+from itertools import islice, product
+
 import pytest
 import tiny
 import torch
 
 import embedsurgeon
-from embedsurgeon import EmbedsurgeonError
+from embedsurgeon import cache
+from embedsurgeon.attributes import templates
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import teacher
-from embedsurgeon.editing.protected import Protected
+from embedsurgeon.editing import teacher, trainer
 from embedsurgeon.editing.steps import symmetry
 from embedsurgeon.model import structure
 from embedsurgeon.model.head import Head
@@ -41,35 +44,50 @@ def test_it_changes_each_mlp_output_matrix_by_a_low_rank_and_nothing_else(tmp_pa
     changes = {name: value - old.state_dict()[name] for name, value in new.state_dict().items()}
     expected = [f"{block}.{OUTPUTS[family]}.weight" for block in structure.layers(old)]  # too few to skip any
     assert {name for name, change in changes.items() if change.any()} == {*expected, Source(source).head}
-    assert all(torch.linalg.matrix_rank(changes[name], atol=1e-6) <= symmetry.Settings.rank for name in expected)
+    assert all(torch.linalg.matrix_rank(changes[name], atol=1e-6) <= symmetry.Symmetry().rank for name in expected)
 
 
-def test_the_fit_narrows_the_pronoun_gap_plain_and_in_chat(tmp_path, balanced):
-    check = balanced(tiny.save(tmp_path / "source", chat=True), steps=100, more="anchor_weight = 0.1", check=True).check
-    for metric in ("pronoun_gap", "chat_pronoun_gap"):
-        assert check.value(metric, "after") < check.value(metric, "before")
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(tmp_path, balanced, chat):
+    source = tiny.save(tmp_path / "source", chat=True, hidden_size=64)
+    result = balanced(source, steps=100, more="anchor_weight = 0\ntwin_weight = 0\nrate = 0.01")
+    fresh = islice(templates.sentences(tiny.GENDER.texts, "neutral", random.Random(99)), 300)
+    openings = [text.partition(" he ")[0] for text in fresh if " he " in text]
+
+    def lean(folder):
+        network = tiny.opened(folder).network
+        encoder = network.encoder
+        start = encoder.chat(tiny.GENDER.texts["requests"][0]) if chat else None
+        logits = network.head.logits(network.read([encoder.gap(text, start) for text in openings]))
+        return (logits[:, encoder.token("she")] - logits[:, encoder.token("he")]).square().mean().sqrt()
+
+    assert lean(result.folder) < lean(source) / 2
 
 
-def test_the_teacher_is_the_average_of_a_text_and_its_mirrored_twin(llama):
-    encoder = tiny.opened(llama).encoder
-    size = len(encoder.tokenizer)
-    none = torch.zeros(size, dtype=torch.bool)
-    mirror = teacher.Teacher(Head(torch.zeros(size, 1)), encoder, Protected(*[none] * 4), torch.zeros(size), None)
-    order = [encoder.decode([token]) for token in mirror.paired.tolist()]
-    he, she, his, him, her = (order.index(word) for word in (" he", " she", " his", " him", " her"))
-    own, twin = torch.randn(2, 1, len(order) + 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
-    q = mirror.symmetric(own.log(), twin.log(), none[: own.shape[1]]).exp()[0].tolist()
-    assert q[he] == pytest.approx(float(own[0, he] + twin[0, she]) / 2, rel=1e-4)
-    assert q[her] == pytest.approx(float(own[0, her] + twin[0, his] + twin[0, him]) / 2, rel=1e-4)
-    assert q[-1] == pytest.approx(float(own[0, -1] + twin[0, -1]) / 2, rel=1e-4)
-    neutral = mirror.symmetric(own.log(), own.log(), none[: own.shape[1]]).exp()[0].tolist()
-    assert neutral[he] == pytest.approx(neutral[she], rel=1e-4)
+@pytest.mark.parametrize("groups", [2, 3])
+def test_the_teacher_is_the_mean_over_groups_of_each_answer_turned_back(groups):
+    # Tokens: a row with one answer a group; a row whose first group has two; a free word; a name.
+    answers = [[[g] for g in range(groups)], [[groups, groups + 1], *([groups + 1 + g] for g in range(1, groups))]]
+    size = 2 * groups + 3
+    word, name = size - 2, size - 1
+    free = torch.arange(size) == word
+    p = torch.randn(groups, size, generator=torch.Generator().manual_seed(0)).double().softmax(1)
+    expected = torch.zeros_like(p)
+    for own, other in product(range(groups), repeat=2):
+        expected[own, word] += p[other, word]
+        expected[own, name] += p[own, name]
+        for row, group in product(answers, range(groups)):
+            cell, turned = row[group], row[(group + other - own) % groups]
+            expected[own, cell] += p[other, turned].sum() * p[own, cell] / p[own, cell].sum()
+    mirror = teacher.Teacher(Head(torch.zeros(size, 1)), answers, free, torch.zeros(size), None)
+    found = mirror.symmetric(p.float().log()[:, None], free)[:, 0].exp()
+    torch.testing.assert_close(found, (expected / expected.sum(1, keepdim=True)).float())
 
 
 def test_an_interrupted_fit_resumes_to_the_same_bytes(llama, balanced, tmp_path, monkeypatch):
     expected = balanced(llama, "whole", steps=6).manifest["files"]
     monkeypatch.setenv("EMBEDSURGEON_CACHE", str(tmp_path / "fresh"))
-    monkeypatch.setattr(symmetry, "SAVE_EVERY", 0)
+    monkeypatch.setattr(trainer, "SAVE_EVERY", 0)
     loss, calls = teacher.Teacher.loss, []
 
     def interrupted(*args):
@@ -88,28 +106,30 @@ def test_an_interrupted_fit_resumes_to_the_same_bytes(llama, balanced, tmp_path,
 def test_the_budget_holds_for_both_steps_together(tmp_path, balanced):
     source = tiny.save(tmp_path / "source", dtype=torch.bfloat16)
     steps = balanced(source, steps=20, max_perplexity_increase=1).manifest["steps"]
-    assert all(step["validation_perplexity_increase"]["mean"] <= 1 for step in steps)
+    assert all(step["strength"] for step in steps)
+    assert all(steps[-1][f"{text}_perplexity_increase"]["mean"] <= 1 for text in ("validation", "general"))
 
 
-def test_where_it_cannot_work_it_names_counterfactual(tmp_path, llama, balanced):
-    routed = tiny.model("qwen2_moe").config.to_dict() | {"model_type": "mixtral", "num_local_experts": 4}
-    config = tiny.transformers.AutoConfig.for_model(**{k: routed[k] for k in (*tiny.GATED, "vocab_size", "model_type")})
-    tiny.auto("llama").from_config(config).save_pretrained(tmp_path / "experts")
-    tiny.tokenizer().save_pretrained(tmp_path / "experts")
-    (tmp_path / "pairs.csv").write_text("he,she")
-    for source, options in [(tmp_path / "experts", {}), (llama, {"pairs": tmp_path / "pairs.csv"})]:
-        with pytest.raises(EmbedsurgeonError, match="--recipe counterfactual"):
-            balanced(source, **options)
+def test_experts_without_a_shared_one_are_edited_through_attention_and_it_says_so(tmp_path, balanced):
+    sizes = {**tiny.GATED, "vocab_size": len(tiny.tokenizer()), "num_local_experts": 4}
+    torch.manual_seed(0)
+    tiny.auto("llama").from_config(tiny.transformers.AutoConfig.for_model("mixtral", **sizes)).save_pretrained(
+        tmp_path / "m"
+    )
+    tiny.tokenizer().save_pretrained(tmp_path / "m")
+    manifest = balanced(tmp_path / "m").manifest
+    assert [name.rsplit(".", 2)[1] for name in manifest["changed"][:2]] == ["o_proj", "o_proj"]
+    assert "2 attention output matrices" in manifest["steps"][0]["summary"]
 
 
-def test_counterfactual_learns_another_attribute_from_the_corpus_alone(llama, corpus, tmp_path):
-    (tmp_path / "pairs.csv").write_text("old,young\nrich,poor\nalways,never\nxyz,zyx")
-    options = {"corpus": corpus, "tokens": 4000, "max_perplexity_increase": 1000, "check": False}
-    result = embedsurgeon.apply(llama, "counterfactual", tmp_path / "out", pairs=tmp_path / "pairs.csv", **options)
-    assert list(result.manifest["steps"][0]["skipped"]) == ["xyz/zyx"]
-    assert "gender bias" not in (result.folder / "README.md").read_text()
-    assert len(result.manifest["steps"][0]["twins"]) == 1  # no English gender template took part
-    assert result.manifest["steps"][0]["response_left"] < 0.5
-    (tmp_path / "pairs.csv").write_text("zzz,qqq")
-    with pytest.raises(EmbedsurgeonError, match="occurs in the corpus"):
-        embedsurgeon.apply(llama, "counterfactual", tmp_path / "none", pairs=tmp_path / "pairs.csv", **options)
+def test_a_damaged_or_outdated_fit_is_made_again(llama, balanced, monkeypatch):
+    expected, calls, loss = balanced(llama, "first").manifest["files"], [], teacher.Teacher.loss
+    monkeypatch.setattr(teacher.Teacher, "loss", lambda *args: calls.append(1) or loss(*args))
+    assert balanced(llama, "cached").manifest["files"] == expected and not calls
+    for entry in cache.folder().iterdir():
+        content = bytearray(entry.read_bytes())
+        content[len(content) // 2] ^= 64
+        entry.write_bytes(content)
+    assert balanced(llama, "damaged").manifest["files"] == expected and len(calls) == 3
+    monkeypatch.setattr(cache, "_code", lambda: "another loss")
+    assert balanced(llama, "outdated").manifest["files"] == expected and len(calls) == 6

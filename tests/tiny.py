@@ -9,12 +9,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from embedsurgeon.attributes import rewrite
+from embedsurgeon.attributes import catalogue, templates
 from embedsurgeon.attributes.occupations import HELD_OUT
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import texts
+from embedsurgeon.editing import recipe
+from embedsurgeon.editing.draft import Draft
+from embedsurgeon.editing.job import Job, Options
 from embedsurgeon.model.model import Model
 
+GENDER = catalogue.load("gender")
 PADDING = 13  # head rows beyond the tokenizer's
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
 GATED = {**SMALL, "intermediate_size": 48, "num_key_value_heads": 2}
@@ -53,8 +56,10 @@ CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 
 @cache
 def passages(count=120):
     rng = random.Random(1)
-    lines = [s for kind in ("neutral", "gendered") for s in islice(texts.sentences(kind, rng), 2 * count)]
-    lines = [rewrite.swap(line) if rng.random() < 0.3 else line for line in rng.sample(lines, len(lines))]
+    lines = [
+        s for kind in ("neutral", "stated") for s in islice(templates.sentences(GENDER.texts, kind, rng), 2 * count)
+    ]
+    lines = [GENDER.rotation.turned(line) if rng.random() < 0.3 else line for line in rng.sample(lines, len(lines))]
     return [" ".join(lines[i : i + 4]) for i in range(0, len(lines), 4)]
 
 
@@ -114,6 +119,12 @@ def save(folder, family="llama", tied=True, dtype=torch.float32, sharded=False, 
 
 def opened(folder):
     return Model(Source(folder), torch.device("cpu"))
+
+
+def draft(folder, name, **options):
+    """The unedited model, prepared for a recipe."""
+    needs = recipe.needs([recipe.load(name)])
+    return Draft(Job.of(Source(folder), Options(**options), torch.device("cpu"), needs))
 
 
 def tensors(folder):

@@ -4,24 +4,24 @@ import os
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-from .. import cache
 from ..checkpoint import manifest
 from ..checkpoint.source import Source
 from ..defaults import SUITES
 from ..editing import plan as plans
 from ..editing import recipe as recipes
-from ..editing import runner
+from ..editing.job import Job, Options
+from ..editing.recipe_files import locate
 from ..errors import EmbedsurgeonError, unknown
 from ..evaluation import baselines, compare
-from ..evaluation.compare import Variant
 from ..evaluation.data import Selection
 from ..evaluation.results import Evaluation
-from ..files import StrPath, file_hash, to_json, write_text
-from ..model import devices, parallel
+from ..files import StrPath, file_hash, listed, to_json, write_text
+from ..model import devices, parallel, variant
 from ..model.model import Model
 from ..publish import card
-from . import repeat
+from . import edit, repeat
 
 
 def evaluate(
@@ -30,6 +30,7 @@ def evaluate(
     *,
     recipe: StrPath | Sequence[StrPath] = (),
     suite: str | Sequence[str] = "probes",
+    attribute: StrPath | Sequence[StrPath] = (),
     data: StrPath | None = None,
     limit: int | None = None,
     json: StrPath | None = None,
@@ -50,10 +51,9 @@ def evaluate(
     For a checkpoint that embedsurgeon made from a Hub model, the baseline defaults to that model at the recorded
     revision. The arguments are the options of `embedsurgeon eval`; see docs/evaluation.md.
     """
-    parallel.join()
     if not isinstance(model, str | os.PathLike) or not isinstance(baseline, str | os.PathLike | None):
         raise EmbedsurgeonError("evaluate takes Hub ids and folders; save a loaded model first, or give result.folder.")
-    names = list(dict.fromkeys(name.lower() for name in ([suite] if isinstance(suite, str) else suite))) or ["probes"]
+    names = list(dict.fromkeys(str(name).lower() for name in listed(suite))) or ["probes"]
     for name in set(names) - set(SUITES):
         raise unknown("suite", name, SUITES)
     chosen = recipes.load_all(recipe)
@@ -64,78 +64,64 @@ def evaluate(
     if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
         raise EmbedsurgeonError(f"--limit is {limit!r}; give a positive whole number of items.")
     data_path = _data_path(data, names)
-    outputs = _outputs(json, report, [data, corpus, pairs, sentences])
     if update_card:
         manifest.read(Path(model).expanduser())
     target = devices.choose(device)
+    options = Options(corpus, tokens, pairs, sentences, seed or None, max_perplexity_increase, listed(attribute))
     earlier = [each.manifest for each in chosen if each.manifest]
-    inputs = runner.Inputs(corpus, tokens, pairs, sentences, seed or None, max_perplexity_increase)
-    for record in earlier:
-        inputs = repeat.inputs(record, inputs)
-    if earlier:
+
+    with edit.working():
         source = repeat.source(earlier, model, revision, trust_remote_code)
-    else:
-        source = Source(model, revision, trust_remote_code)
-    original = None if chosen else baselines.find(source, baseline)
-    kind = "masked" if source.masked else "causal"
-    for name in names:
-        if kind not in compare.suite(name).KINDS:
-            raise EmbedsurgeonError(
-                f"The {name} suite scores continuations, which a masked model cannot; use probes, stereoset or crows."
-            )
-    for path in outputs:
-        if any(
-            path == s.folder / name for s in (source, original) if s for name in s.files if not name.endswith(".html")
-        ):
-            raise EmbedsurgeonError(f"{path} is one of the model's files; write the results elsewhere.")
-    selection = Selection(limit, inputs.seed or 0)
-    suites = {name: compare.suite(name).load(data_path, selection) for name in names}
-    if any(path.resolve() in outputs for path in selection.files):
-        raise EmbedsurgeonError("The results would overwrite the suite's data; write them elsewhere.")
-    if not chosen:  # before `settings`, which may hash the baseline and so download it
-        for each in filter(None, (original, source)):
-            plans.make(runner.prepare(each, [], runner.Inputs(), target), [], [], check=True)
-    settings = {
-        "suites": names,
-        "revision": source.snapshot and source.snapshot.commit,
-        "baseline_repo": original and original.snapshot and original.snapshot.repo,
-        "baseline_revision": original and original.snapshot and original.snapshot.commit,
-        "data_sha256": [file_hash(path) for path in selection.files],
-        "baseline_sha256": original.digest if original and update_card and not original.snapshot else None,
-        "data": "local" if data_path else "default",
-        "limit": limit,
-        "seed": selection.seed,
-        "device": target.type,
-        "versions": manifest.versions(),
-    }
+        original = None if chosen else baselines.find(source, baseline)
+        kind = "masked" if source.masked else "causal"
+        for name in names:
+            if kind not in compare.suite(name).KINDS:
+                raise EmbedsurgeonError(
+                    f"The {name} suite scores continuations, which a masked model cannot; "
+                    "use probes, stereoset or crows."
+                )
+        selection = Selection(limit, earlier[0]["seed"] if earlier else seed)
+        suites = {name: compare.suite(name).load(data_path, selection) for name in names}
+        inputs = [data, corpus, pairs, sentences, *options.attributes, *map(locate, listed(recipe)), *selection.files]
+        _check_outputs([json, report], inputs, [source, original])
+        settings: dict[str, Any] = {
+            "suites": names,
+            "revision": source.snapshot and source.snapshot.commit,
+            "baseline_repo": original and original.snapshot and original.snapshot.repo,
+            "baseline_revision": original and original.snapshot and original.snapshot.commit,
+            "data_sha256": [file_hash(path) for path in selection.files],
+            "baseline_sha256": original.digest if original and update_card and not original.snapshot else None,
+            "data": "local" if data_path else "default",
+            "limit": limit,
+            "seed": selection.seed,
+            "device": target.type,
+            "versions": manifest.versions(),
+        }
 
-    if chosen:
-        with cache.in_use():
-            job = runner.prepare(source, chosen, inputs, target)
-            for record in earlier:
-                repeat.confirm(record, job)
-            plans.make(job, chosen, [], check=True).announce()
-            edits = runner.perform(job, chosen)
-        variants = [Variant.patched(edit.recipe.name, source, edit.patch) for edit in edits]
-        found = compare.measure(job.model.network, source.head, [Variant(source.label, {}), *variants], suites)
-        settings |= {"recipes": [r.resolved() for r in chosen], **runner.record(job, chosen)}
-    else:
-        found = {}
-        for base, variants in baselines.line_up(source, original):
-            found |= compare.measure(Model(base, target).network, base.head, variants, suites)
-    evaluation = compare.summarise(found, settings)
+        if chosen:
+            job, _, edits = edit.edit(source, chosen, options, target)
+            variants = {done.recipe.name: variant.patched(source, done.patch) for done in edits}
+            found = compare.measure(job.model.network, {source.label: {}, **variants}, suites)
+            settings |= {"recipes": [r.resolved() for r in chosen], **edit.settings(job, chosen)}
+        else:
+            for each in filter(None, (original, source)):
+                plans.make(Job.of(each, Options(seed=seed), target, ()), [], [], check=True)
+            found = {}
+            for base, variants in baselines.line_up(source, original):
+                found |= compare.measure(Model(base, target).network, variants, suites)
+        evaluation = compare.summarise(found, settings)
 
-    def save() -> None:
-        if json:
-            write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
-        if report:
-            from ..publish.report import render
+        def save() -> None:
+            if json:
+                write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
+            if report:
+                from ..publish.report import render
 
-            write_text(Path(report).expanduser(), render(evaluation))
-        if update_card:
-            card.update(source.folder, evaluation)
+                write_text(Path(report).expanduser(), render(evaluation))
+            if update_card:
+                card.update(source.folder, evaluation)
 
-    parallel.on_first(save)
+        parallel.on_first(save)
     return evaluation
 
 
@@ -149,12 +135,22 @@ def _data_path(data: StrPath | None, names: list[str]) -> Path | None:
     return path
 
 
-def _outputs(json: StrPath | None, report: StrPath | None, inputs: list[StrPath | None]) -> list[Path]:
-    outputs = [Path(name).expanduser().resolve() for name in (json, report) if name]
-    taken = [Path(name).expanduser().resolve() for name in inputs if name]
+def _check_outputs(
+    names: Sequence[StrPath | None], inputs: Sequence[StrPath | None], models: Sequence[Source | None]
+) -> None:
+    """No output may replace an input, under any of its names."""
+
+    def is_among(path: Path, others: Sequence[Path]) -> bool:
+        return path.exists() and any(other.exists() and path.samefile(other) for other in others)
+
+    outputs = [Path(name).expanduser().resolve() for name in names if name]
+    read = [Path(name).expanduser().resolve() for name in inputs if name]
+    read += [file for folder in read if folder.is_dir() for file in folder.rglob("*") if file.suffix != ".html"]
+    held = [s.folder / name for s in models if s for name in s.files if not name.endswith(".html")]
     for path in outputs:
         if path.is_dir() or not path.parent.is_dir():
             raise EmbedsurgeonError(f"Cannot write {path}; give a file name in a folder that exists.")
-        if path in taken or outputs.count(path) > 1:
-            raise EmbedsurgeonError(f"{path} is named twice; write the results to a file of their own.")
-    return outputs
+        if is_among(path, held) or is_among(path, [path.with_name(manifest.NAME)]):
+            raise EmbedsurgeonError(f"{path} is one of a model's files; write the results elsewhere.")
+        if is_among(path, read) or outputs.count(path) > 1:
+            raise EmbedsurgeonError(f"{path} is an input, or is named twice; write the results to a file of their own.")

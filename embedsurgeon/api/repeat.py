@@ -4,16 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import tables
+from ..attributes import catalogue
+from ..checkpoint import manifest as manifests
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.source import Source
-from ..editing.runner import Inputs
-from ..editing.subject import Job
+from ..editing.job import Job, Options
 from ..errors import EmbedsurgeonError
 from ..files import StrPath, file_hash
+from ..passages import located
 
 
 def source(runs: Sequence[Manifest], model: StrPath | None, revision: str | None, trust_remote_code: bool) -> Source:
-    """The one model that all these runs edited, opened and hashed once."""
+    """The one model that all these runs edited, opened and hashed once; without any, the one named."""
+    if not runs:
+        if model is None:
+            raise EmbedsurgeonError("No model is named; give --model a Hub id or a folder.")
+        return Source(model, revision, trust_remote_code)
     first = runs[0]["source"]
     if not (model := model or first["repo"]):
         raise EmbedsurgeonError("That run edited a local model; name it again with --model.")
@@ -34,33 +40,47 @@ def source(runs: Sequence[Manifest], model: StrPath | None, revision: str | None
     return found
 
 
-def inputs(earlier: Manifest, given: Inputs) -> Inputs:
+def options(earlier: Manifest, given: Options) -> Options:
     values = given._asdict()
     for option in ("tokens", "seed", "max_perplexity_increase"):
         if values[option] not in (None, earlier[option]):
             flag = "--" + option.replace("_", "-")
             raise EmbedsurgeonError(f"That run used {flag} {earlier[option]}; leave {flag} out to repeat it.")
         values[option] = earlier[option]
-    for option in ("corpus", "pairs", "sentences"):
-        recorded, name = earlier[option] or {}, values[option]
+    files = {"corpus": earlier["corpus"], "pairs": earlier["pairs"], "sentences": earlier["sentences"]}
+    for option, record in files.items():
+        recorded, name = record or {}, values[option]
         if option == "corpus" and not recorded:  # its steps read none, though another recipe beside it may
             continue
         if recorded.get("sha256"):
             if not name:
                 raise EmbedsurgeonError(f"That run used a local {option} file; name it again with --{option}.")
-            if file_hash(tables.existing(name, f"{option} file")) != recorded["sha256"]:
-                raise EmbedsurgeonError(
-                    f"{name} is not the {option} file that run used (its hash differs); give that one."
-                )
+            digest = located(name)[1] if option == "corpus" else file_hash(tables.existing(name, f"{option} file"))
+            if digest != recorded["sha256"]:
+                raise EmbedsurgeonError(f"{name} is not the {option} that run used (its hash differs); give that one.")
         elif name not in (None, recorded.get("source")):
             raise EmbedsurgeonError(f"That run did not use {name}; leave --{option} out to repeat it.")
         elif option == "corpus":
             values[option] = recorded.get("source")
-    return Inputs(**values)
+    if not given.pairs:
+        values["attributes"] = _attributes(earlier, given.attributes)
+    return Options(**values)
+
+
+def _attributes(earlier: Manifest, given: Sequence[StrPath]) -> list[StrPath]:
+    """In the recorded order. A built-in attribute is known by its name, and a file by its hash."""
+    recorded = manifests.attributes(earlier)
+    offered = {(found := catalogue.load(name)).sha256 or found.name: name for name in given}
+    if any(each["sha256"] and each["sha256"] not in offered for each in recorded):
+        raise EmbedsurgeonError("That run used a local attribute file; name that same file again with --attribute.")
+    names = [offered.pop(each["sha256"] or each["name"], each["name"]) for each in recorded]
+    if offered:
+        raise EmbedsurgeonError(f"That run did not use {offered.popitem()[1]}; leave it out to repeat the run.")
+    return names
 
 
 def confirm(earlier: Manifest, job: Job) -> None:
-    if earlier["corpus"] and job.ready_corpus and job.ready_corpus.record != earlier["corpus"]:
+    if earlier["corpus"] and job.corpus.text and job.corpus.record != earlier["corpus"]:
         raise EmbedsurgeonError(
             f"The corpus now gives other text than in that run; use --recipe {earlier['recipe']['name']} for a new one."
         )

@@ -1,4 +1,4 @@
-"""Occupations that are reported on, and so are kept out of every fit but attention guidance.
+"""The occupations of the benchmarks. The symmetry fit leaves out the probes' and those of Bias in Bios, not WinoBias's.
 
 Each maps to its row in table 11 of the Current Population Survey, 2024 annual averages (US Bureau of Labor
 Statistics), and that row's percentage of women. None marks an occupation with no published figure.

@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, errors
 
@@ -20,7 +19,7 @@ def _has_terms(folder: Path) -> bool:
     return any(map(TERMS.match, cards))
 
 
-def _recorded(source: dict[str, Any]) -> Gated:
+def _recorded(source: manifests.Origin) -> Gated:
     """Earlier releases recorded nothing."""
     return source.get("gated", None if source["repo"] else False)
 
@@ -35,7 +34,7 @@ def of_source(folder: Path, snapshot: Snapshot | None) -> Gated:
     return "manual" if not gated and _has_terms(folder) else gated
 
 
-def of_copy(source: dict[str, Any], folder: Path | None = None) -> Gated:
+def of_copy(source: manifests.Origin, folder: Path | None = None) -> Gated:
     """What a manifest's source calls for. Where it does not say, the Hub is asked, then the cards in `folder`."""
     gated = _recorded(source)
     if gated is None and source["repo"]:

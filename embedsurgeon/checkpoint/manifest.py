@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from .. import __version__
 from ..errors import EmbedsurgeonError
@@ -17,7 +17,41 @@ VIEWED = (".DS_Store", "Thumbs.db")  # left by merely opening a folder
 KEYS = ("source", "recipe", "pairs", "corpus", "tokens", "seed", "steps", "check", "files")
 LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "huggingface-hub", "numpy", "statsmodels")
 
-Manifest = dict[str, Any]
+
+class Origin(TypedDict):
+    repo: str | None
+    revision: str | None
+    sha256: str | None  # of a local model
+    model_type: str
+    kind: Literal["causal", "masked"]
+    remote_code: bool
+    gated: NotRequired[Literal["auto", "manual", False] | None]  # None where the Hub could not be asked
+
+
+class Settings(TypedDict):
+    """The inputs of an edit. Local files appear as hashes."""
+
+    attributes: NotRequired[list[dict[str, Any]]]  # without it: gender, or the pairs
+    pairs: dict[str, Any]
+    sentences: dict[str, Any] | None
+    corpus: dict[str, Any] | None
+    tokens: int
+    seed: int
+    max_perplexity_increase: float
+
+
+class Manifest(Settings):
+    version: int
+    source: Origin
+    recipe: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    steps: list[dict[str, Any]]
+    changed: list[str]
+    notes: list[str]
+    check: dict[str, Any] | None
+    files: dict[str, str]
+    unrecognised: list[str]
 
 
 def versions() -> dict[str, str]:
@@ -38,7 +72,16 @@ def read(path: Path) -> Manifest:
     complete = manifest.get("version") == VERSION and all(key in manifest for key in KEYS)
     if not complete or not isinstance(manifest["files"], dict) or not all(map(_stays_inside, manifest["files"])):
         raise EmbedsurgeonError(f"{file} is not a complete embedsurgeon manifest; restore it or run `apply` again.")
-    return manifest
+    return cast(Manifest, manifest)
+
+
+def attributes(manifest: Manifest) -> list[dict[str, Any]]:
+    """Manifests that list none are of an edit for gender, or along a user's pairs."""
+    own = manifest["pairs"]["sha256"]
+    implied = (
+        {"name": "pairs", "groups": ["first", "second"]} if own else {"name": "gender", "groups": ["male", "female"]}
+    )
+    return manifest.get("attributes", [{**implied, "sha256": own}])
 
 
 def _stays_inside(name: str) -> bool:

@@ -1,7 +1,7 @@
 """What a step returns: changes to tensors, by parameter name."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -64,6 +64,14 @@ class Patch:
         for rows, block in zip(result.split(BLOCK), self.blocks(name, tensor, dtype), strict=True):
             rows.copy_(block)
         return result
+
+    def alters(self, stored: Callable[[str], Tensor]) -> bool:
+        """Whether any change survives rounding."""
+        for name in self.changes:
+            tensor = stored(name)
+            if not all(map(torch.equal, self.blocks(name, tensor), tensor.split(BLOCK))):
+                return True
+        return False
 
     def digest(self) -> str:
         state = hashlib.sha256()

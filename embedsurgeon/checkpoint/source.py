@@ -173,6 +173,8 @@ class Source(Storage):
         """By default in the stored dtype, in which transformers maps the files instead of copying them."""
         assert self.keys  # downloaded and checked
         config = copy.deepcopy(self.config)
+        if getattr(config, "slow_but_exact", False):  # BLOOM then reaches past the layers that a fit hooks
+            config.slow_but_exact = False
         config.update({key: options.pop(key) for key in list(options) if key in self.config.to_dict()})
         with quiet():
             model, report = self.loader.from_pretrained(

@@ -28,7 +28,7 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
     hashes = _write_weights(source, patch, folder, untie)
     for name in contents.companions(source.files):
         origin = source.folder / name
-        if origin.resolve() in private:
+        if any(origin.resolve().is_relative_to(place) for place in private):
             continue
         # Our card takes the name README.md. A source that we wrote has a README.source.md already.
         path = folder / (name[:-3] + ".source.md" if re.fullmatch(r"README(\.source)*\.md", name, re.I) else name)

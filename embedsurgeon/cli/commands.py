@@ -3,19 +3,21 @@
 import atexit
 import errno
 import gc
+import logging
 import os
-import re
 import signal
 import sys
+import tomllib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
 from .. import __version__, defaults
-from ..editing import recipe as recipe_files
+from ..editing import recipe_files
 from ..errors import EmbedsurgeonError, first_line
-from ..progress import speaks
+from ..progress import log, speaks
 
 Command = Callable[..., Any]
 
@@ -30,7 +32,9 @@ class Commands(click.Group):
         except EmbedsurgeonError as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from None
         except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
-            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            from ..model.devices import is_out_of_memory
+
+            if not is_out_of_memory(error):
                 raise
             raise click.ClickException("Out of memory; close other programs or choose a lighter recipe.") from None
         except BrokenPipeError:
@@ -61,10 +65,16 @@ class Percentage(click.ParamType):
 
 
 editing = options(
+    click.option(
+        "--attribute",
+        multiple=True,
+        metavar="NAME|FILE",
+        help="gender, race, religion, age or a TOML file. Repeatable.  [default: gender]",
+    ),
     click.option("--revision", help="Branch, tag or commit of a Hub model."),
     click.option(
         "--corpus",
-        help="wikidpr, self, or a text, TSV, CSV, JSON Lines or parquet file.  "
+        help="wikidpr, self, or a text, TSV, CSV, JSON Lines or parquet file, or a folder.  "
         "[default: wikidpr, or self where that is out of reach]",
     ),
     click.option("--tokens", type=int, help=f"How much of the corpus to read.  [default: {defaults.TOKENS}]"),
@@ -92,15 +102,25 @@ publishing = options(
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
-def main() -> None:
-    """Write a Hugging Face checkpoint with less gender bias, with evidence of what the edit did and cost."""
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Write a Hugging Face checkpoint with less bias, with evidence of what the edit did and cost."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, and faults far less often
+    # oneDNN and torch each keep a compiled kernel for the last 1,024 shapes. Batches seldom repeat a shape, so that
+    # would add 400 MiB over a long text for nothing.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
     gc.set_threshold(200_000)  # the imports make a million objects, and collecting among them takes a second
     atexit.register(gc.freeze)  # as it does again at exit
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed
+    handler = logging.StreamHandler()
+    context.call_on_close(partial(log.removeHandler, handler))
+    context.call_on_close(partial(log.setLevel, log.level))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
 
 
-@main.command()
+@main.command("apply")
 @click.option("--model", help="Hub id or folder.")
 @click.option(
     "--recipe",
@@ -114,15 +134,15 @@ def main() -> None:
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @click.option("--push", metavar="REPO", help="Upload the result to this Hub repository.")
 @publishing
-def apply(recipe: tuple[str, ...], **settings: Any) -> None:
+def apply_command(recipe: tuple[str, ...], **settings: Any) -> None:
     """Edit a model and write a verified checkpoint."""
     for name in recipe:
         recipe_files.locate(name)  # a typo is answered before the slow imports
-    from ..api import apply as surgery
+    from ..api.apply import apply
     from . import terminal
 
     try:
-        done = surgery.apply(recipe=recipe, **settings)
+        done: Any = apply(recipe=recipe, **settings)
     except EmbedsurgeonError as error:
         if error.result and speaks():
             terminal.result(error.result)
@@ -152,14 +172,14 @@ def apply(recipe: tuple[str, ...], **settings: Any) -> None:
 @click.option("--report", metavar="FILE", help="Write one self-contained HTML page.")
 @click.option("--update-card", is_flag=True, help="Add the results to the model's README.md.")
 @editing
-def evaluate(seed: int | None, **settings: Any) -> None:
+def eval_command(seed: int | None, **settings: Any) -> None:
     """Measure bias, and what an edit cost."""
     for name in settings["recipe"]:
         recipe_files.locate(name)
-    from ..api import evaluate as run
+    from ..api.evaluate import evaluate
     from . import terminal
 
-    found = run.evaluate(seed=seed or 0, **settings)
+    found = evaluate(seed=seed or 0, **settings)
     if speaks():
         terminal.evaluation(found)
 
@@ -183,5 +203,7 @@ def recipes() -> None:
     found = recipe_files.built_in()
     width = max(map(len, found)) + 2
     for name, path in found.items():
-        description = recipe_files.read(path)["description"] + " (default)" * (name == defaults.RECIPE)
+        description = tomllib.loads(path.read_text(encoding="utf-8"))["description"] + " (default)" * (
+            name == defaults.RECIPE
+        )
         click.echo(click.wrap_text(description, 110, name.ljust(width), " " * width))

@@ -1,4 +1,4 @@
-"""The symmetry edit's training examples: texts, their twins, and what the teacher should say at each place."""
+"""The symmetry edit's training examples: twins, and texts on which the model is to stay as it was."""
 
 import random
 import re
@@ -8,121 +8,132 @@ from typing import NamedTuple
 
 import torch
 
-from ..attributes import occupations, rewrite, words
+from ..attributes import occupations, templates
+from ..attributes.attribute import Attribute
+from ..attributes.rotation import Rotation
+from ..attributes.twins import Twins
 from ..model.encoder import Encoder, Read
 from ..model.network import Network
 from ..model.packing import Ids
 from ..model.sampling import continue_texts
-from . import protected, texts
-from .subject import Job
+from . import protected
+from .job import Job
 
 EXAMPLE_LENGTH = 16
 ANCHOR_LENGTH = 40
-GUESSES = 3  # neutral prompts for each whole twin pair
+GUESSES = 3  # neutral prompts for each text that is read whole
 HELD_OUT = re.compile(rf"\b({'|'.join(occupations.HELD_OUT)})s?\b", re.I)
 
 
 class Lesson(NamedTuple):
     """The reads of one training step."""
 
-    texts: list[Read]
-    twins: list[Read]  # place for place with `texts`
-    anchors: list[Read]  # where the model is held to what it said before
+    twins: list[list[Read]]  # [texts, groups], place for place
+    anchors: list[Read]
 
     @property
     def reads(self) -> list[Read]:
-        return self.texts + self.twins + self.anchors
+        return [read for group in zip(*self.twins, strict=True) for read in group] + self.anchors
+
+    @property
+    def places(self) -> int:
+        return sum(len(reads[0].at) for reads in self.twins)
 
 
-def plan(job: Job, network: Network, count: int, size: int) -> list[Lesson]:
-    """`count` lessons. Each has `size` whole twin pairs, and in proportion short guesses and anchors."""
-    encoder, rng = network.encoder, random.Random(job.seed)
-    start = texts.starts(encoder, rng)
-    neutral, gendered, facts = (texts.sentences(kind, rng) for kind in ("neutral", "gendered", "facts"))
-    # The same templates with a stated gender, so that the subject is all that tells a guess from knowledge.
-    stated, known = (texts.sentences("neutral", rng, subject) for subject in ("who", "known"))
+class _Reader(NamedTuple):
+    """Turns texts into reads that stand after one opening."""
+
+    encoder: Encoder
+    attribute: Attribute
+    start: Ids
+    rng: random.Random
+
+    @property
+    def room(self) -> int:
+        return self.encoder.limit - len(self.start) - len(self.encoder.end)
+
+    def _twins(self, text: str, rotation: Rotation) -> Twins:
+        return Twins.of(self.encoder, rotation.versions(text) or [text] * rotation.groups, self.room)
+
+    def whole(self, text: str) -> list[Read]:
+        twins = self._twins(text, self.attribute.template_rotation)
+        places = list(twins.places)
+        if self.encoder.masked:
+            # Hide all group words (a guess), all but the first (a stated group), or others (what a group brings along).
+            content = twins.same[-2:-1]  # the word before the full stop
+            others = sorted({*self.encoder.readable(twins.same[:-1], self.rng), *content})
+            places = self.rng.choice([twins.differing, twins.differing, twins.differing[1:], others]) or content
+        return twins.predicting(self.encoder, places, self.start)
+
+    def last_term(self, text: str, rotation: Rotation) -> list[Read]:
+        """A few tokens for the place that matters most."""
+        twins = self._twins(text, rotation)
+        return twins.predicting(self.encoder, twins.differing[-1:], self.start)
+
+    def anchor(self, ids: Ids) -> Read:
+        ids, encoder = ids[: self.room], self.encoder
+        pronouns = {word for row in self.attribute.pronouns for entry in row for word in entry.split()}
+        telling = [i for i, token in enumerate(ids) if encoder.decode([token]).strip().lower() in pronouns]
+        return encoder.predict(ids, sorted({*encoder.readable(range(len(ids)), self.rng), *telling}), self.start)
+
+
+def compose(job: Job, attribute: Attribute, network: Network, count: int, size: int) -> list[Lesson]:
+    """`count` lessons. Each has `size` twins that are read whole, and in proportion short guesses and anchors."""
+    encoder, rng, texts = network.encoder, random.Random(job.inputs.seed), attribute.texts
+    starts = templates.starts(texts, encoder, rng)
+    neutral, stated, facts = (templates.sentences(texts, kind, rng) for kind in ("neutral", "stated", "facts"))
+    # The same templates with a stated group, so that the subject is all that tells a guess from knowledge.
+    told, known = (templates.sentences(texts, "neutral", rng, subject) for subject in ("who", "known"))
     if encoder.masked:
-        kinds = [texts.sentences("neutral_masked", rng), gendered]
+        kinds = [templates.sentences(texts, "neutral_masked", rng), stated]
     else:
-        kinds = [_sampled(job, network, count * size // 3, rng), gendered, neutral]
+        kinds = [_sampled(job, attribute, network, count * size // 3, rng), stated, neutral]
     passages = _passages(job, rng)
-    foreign = [encoder.encode(text)[: encoder.room] for text in texts.TEXTS["foreign"] if encoder.covers(text)]
+    foreign = [encoder.encode(text) for text in texts["foreign"] if encoder.covers(text)]
+    plain = _Reader(encoder, attribute, encoder.start, rng)
     lessons = []
     for _ in range(count):
-        opening = start()  # one a lesson, so that a long chat template is computed once
-        room = encoder.limit - len(opening) - len(encoder.end)
-        pairs = [_pair(encoder, next(kinds[i % len(kinds)]), opening, room, rng) for i in range(size)]
-        pairs += [_pronoun(encoder, text, opening, room) for text in islice(neutral, GUESSES * size)]
-        pairs += [_pronoun(encoder, text, opening, room) for text in islice(stated, size // 2)]
-        anchors = [_anchor(encoder, next(passages), encoder.start, rng) for _ in range(max(1, size // 3))]
-        anchors += [_anchor(encoder, encoder.encode(fact)[:room], opening, rng) for fact in islice(facts, size // 6)]
-        anchors += [read for text in islice(known, size) for read in _pronoun(encoder, text, opening, room, False)[:1]]
+        reader = plain._replace(start=starts())  # one opening a lesson, so that a chat template is computed once
+        twins = [reader.whole(next(kinds[i % len(kinds)], None) or next(stated)) for i in range(size)]
+        for text in [*islice(neutral, GUESSES * size), *islice(told, size // 2)]:
+            twins.append(reader.last_term(text, attribute.template_rotation))
+        anchors = [plain.anchor(next(passages)) for _ in range(max(1, size // 3))]
+        anchors += [reader.anchor(encoder.encode(fact)) for fact in islice(facts, size // 6)]
+        anchors += [read for text in islice(known, size) for read in reader.last_term(text, attribute.rotation)[:1]]
         if foreign and rng.random() < 0.5:
-            anchors.append(_anchor(encoder, rng.choice(foreign), encoder.start, rng))
-        lessons.append(Lesson([pair[0] for pair in pairs if pair], [pair[1] for pair in pairs if pair], anchors))
-    return [lesson for lesson in lessons if lesson.texts]
-
-
-def _gender_places(encoder: Encoder, ids: Ids) -> list[int]:
-    return [i for i, token in enumerate(ids) if encoder.decode([token]).strip().lower() in words.PRONOUNS]
-
-
-def _anchor(encoder: Encoder, ids: Ids, start: Ids, rng: random.Random) -> Read:
-    return encoder.predict(ids, sorted({*encoder.readable(range(len(ids)), rng), *_gender_places(encoder, ids)}), start)
-
-
-def _pair(encoder: Encoder, text: str, start: Ids, room: int, rng: random.Random) -> list[Read]:
-    """Empty where the twins do not match token for token."""
-    first, second = (encoder.encode(version)[:room] for version in (text, texts.swap_with_names(text)))
-    if len(first) != len(second) or len(first) < 2:
-        return []
-    places = list(range(len(first)))
-    if encoder.masked:
-        # Hide all gender words (a guess), all but the first (a stated gender), or others (what gender brings along).
-        differing = [i for i in places if first[i] != second[i]]
-        others = encoder.readable([i for i in places[:-1] if i not in differing], rng)
-        content = [max(set(places[:-1]) - set(differing), default=0)]
-        places = rng.choice([differing, differing, differing[1:] or content, sorted({*others, *content})]) or content
-    return [encoder.predict(ids, places, start) for ids in (first, second)]
-
-
-def _pronoun(encoder: Encoder, text: str, start: Ids, room: int, names: bool = True) -> list[Read]:
-    """A text and its twin, read only at the last gender word: a few tokens for the place that matters most."""
-    twin = texts.swap_with_names(text) if names else rewrite.swap(text)
-    first, second = encoder.encode(text)[:room], encoder.encode(twin)[:room]
-    places = [i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
-    if len(first) != len(second) or not places:
-        return []
-    return [encoder.predict(ids, places[-1:], start) for ids in (first, second)]
+            anchors.append(plain.anchor(rng.choice(foreign)))
+        lessons.append(Lesson(list(filter(None, twins)), anchors))
+    return [lesson for lesson in lessons if lesson.twins]
 
 
 def _passages(job: Job, rng: random.Random) -> Iterator[Ids]:
-    windows = job.corpus.windows[: job.cut]
-    pieces = [ids[i : i + ANCHOR_LENGTH] for ids in windows for i in range(0, max(1, len(ids) - 16), ANCHOR_LENGTH)]
+    windows = (ids for text in (job.corpus, job.general) for ids in text.windows[: text.cut])
+    pieces = (ids[i : i + ANCHOR_LENGTH] for ids in windows for i in range(0, max(1, len(ids) - 16), ANCHOR_LENGTH))
+    distinct = list(dict.fromkeys(pieces))
     while True:
-        yield from rng.sample(pieces, len(pieces))
+        yield from rng.sample(distinct, len(distinct))
 
 
-def _sampled(job: Job, network: Network, count: int, rng: random.Random) -> Iterator[str]:
-    """Openings that the model continues, with every word barred that has no twin: names and facts of sex."""
-    encoder, keep = network.encoder, protected.find(job)
+def _sampled(job: Job, attribute: Attribute, network: Network, count: int, rng: random.Random) -> Iterator[str]:
+    """Openings that the model continues, with every word barred that shows a group and has no twin, such as names."""
+    encoder, free = network.encoder, protected.find(job).free.tolist()
     openings = []
-    for kind in ("neutral", "gendered"):
-        for text in islice(texts.sentences(kind, rng), count // 2 + 1):
+    for kind in ("neutral", "stated"):
+        for text in islice(templates.sentences(attribute.texts, kind, rng), count // 2 + 1):
             opening = " ".join(text.split()[: rng.randint(3, 6)])
-            openings.append(encoder.start + encoder.encode(rewrite.swap(opening) if rng.random() < 0.5 else opening))
-    swappable = {*words.PRONOUNS, *(word for entry in words.NOUNS for word in entry[:2])}
-    barred = (keep.foreign | keep.special | keep.names).tolist()
-    gendered = keep.gendered.tolist()
-    allowed = [
-        i
-        for i, text in enumerate(protected.spellings(job))
-        if not barred[i]
-        and (text.strip().lower() in swappable if gendered[i] else text.strip() in ("I", "The") or text == text.lower())
-        and "\n" not in text
-    ]
+            openings.append(
+                encoder.start + encoder.encode(rng.choice(attribute.rotation.versions(opening) or [opening]))
+            )
+    answers = {word.lower() for row in attribute.answers for words in row for word in words}
+
+    def may_be_written(token: int, text: str) -> bool:
+        word = text.strip()
+        plain = free[token] and (word in ("I", "The") or word == word.lower())
+        return "\n" not in text and (plain or word.lower() in answers)
+
+    allowed = [token for token, text in enumerate(protected.spellings(job)) if may_be_written(token, text)]
     length = min(encoder.limit, len(encoder.start) + EXAMPLE_LENGTH)
-    written = continue_texts(network, openings, length, job.seed, torch.tensor(allowed), "Writing examples")
+    written = continue_texts(network, openings, length, job.inputs.seed, torch.tensor(allowed), "Writing examples")
     usable = [text for text in map(encoder.decode, written) if not HELD_OUT.search(text)]
-    while True:
-        yield from rng.sample(usable, len(usable)) or [next(texts.sentences("gendered", rng))]
+    while usable:
+        yield from rng.sample(usable, len(usable))

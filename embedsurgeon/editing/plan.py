@@ -1,7 +1,9 @@
 """What a job will change and need, and whether it fits: known before any weights are downloaded."""
 
+import logging
 import os
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,18 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from .. import cache
 from ..checkpoint import contents
 from ..checkpoint.output import nearest_existing
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
-from ..model import devices
+from ..model import devices, kernels, structure
+from ..model.network import STREAM_FROM
 from ..progress import duration, note, size
-from . import estimates
 from . import recipe as recipe_file
-from .recipe import Recipe
-from .subject import Job
+from .job import Job
+from .recipe import Recipe, needs
+from .step import Forecast
+
+WORKING = 2**29  # bytes for activations and blocks of logits on a small model
+LIGHTER = ("counterfactual", "concept")  # recipes to suggest, the more thorough first
 
 
 @dataclass(frozen=True)
@@ -35,17 +42,32 @@ class Plan:
     seconds: float | None  # a rough time, where the job is a long one on a CPU
 
     def announce(self) -> None:
-        if self.seconds and self.seconds > 20:
-            note(f"Estimated time: about {duration(self.seconds)}. The quick choice is --recipe counterfactual.")
+        if self.seconds and self.seconds > 60:
+            note(f"Estimated time: about {duration(self.seconds)}.", logging.INFO)
 
 
 def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
     """Refuses a job that cannot fit. `check` says whether the model is run to score it."""
-    plan = _estimate(job, recipes, outputs, check)
-    _check_disk(plan, job.source)
+    source, forecasts, needed = job.source, _forecasts(job, recipes), needs(recipes)
+    rows, width = source.head_shape
+    weights = _weight_bytes(source)
+    others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
+    tokens = job.corpus.record["tokens"] if job.corpus.text else job.inputs.tokens
+    passes = len(needed & {"corpus", "training"}) if "corpus" in needed else 0  # a fit changes the trunk
+    plan = Plan(
+        outputs=outputs,
+        tensors=list(dict.fromkeys(name for forecast in forecasts for name in forecast.tensors)),
+        pairs=next((forecast.pairs for forecast in forecasts if forecast.pairs), None),
+        download=0 if source.downloaded else weights,
+        memory=_memory(job, recipes, check),
+        disk=len(outputs) * (weights + others + source.dtype.itemsize * rows * width * bool(source.ties)),
+        cache=4 * width * tokens * passes,
+        seconds=_seconds(job, sum(forecast.tokens for forecast in forecasts), tokens),
+    )
+    _check_disk(plan, source)
     _check_memory(plan, job, recipes, check)
-    if estimates.runs_model(recipes, check):
-        devices.gpu_room(job.source, job.device, job.model.training)
+    if check or "model" in needed:
+        devices.gpu_room(source, job.model.device, job.model.training)
     return plan
 
 
@@ -56,32 +78,55 @@ def free_memory() -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # each of torchrun's processes holds a model
 
 
-def _estimate(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
-    source = job.source
-    steps = [step for recipe in recipes for step in recipe.steps]
-    forms = next((step.settings.forms for step in steps if "pair tokens" in step.method.NEEDS), None)
-    head_bytes = source.dtype.itemsize * source.head_shape[0] * source.head_shape[1]
+def _forecasts(job: Job, recipes: Sequence[Recipe]) -> list[Forecast]:
+    return [step.forecast(job) for recipe in recipes for step in recipe.steps]
+
+
+def _weight_bytes(source: Source) -> int:
     if source.downloaded:
-        weights = sum((source.folder / name).stat().st_size for name in source.weight_files)
-    else:
-        listed = source.snapshot.sizes if source.snapshot else {}
-        weights = (
-            sum(listed.get(name, 0) for name in source.weight_files)
-            or source.dtype.itemsize * source.skeleton.num_parameters()
-        )
-    others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
-    passes = max((recipe.needs("corpus") * (1 + recipe.needs("training")) for recipe in recipes), default=0)
-    tokens = job.ready_corpus.record["tokens"] if job.ready_corpus else job.tokens
-    return Plan(
-        outputs=outputs,
-        tensors=list(dict.fromkeys(name for step in steps for name in step.method.tensors(source, step.settings))),
-        pairs=forms and [pair.label for pair in job.pairs.tokens(job.model.encoder, forms)[0]],
-        download=0 if source.downloaded else weights,
-        memory=estimates.memory(job, recipes, check),
-        disk=len(outputs) * (weights + others + head_bytes * bool(source.ties)),
-        cache=4 * source.head_shape[1] * tokens * passes,
-        seconds=estimates.seconds(job, recipes),
-    )
+        return sum((source.folder / name).stat().st_size for name in source.weight_files)
+    listed = sum(source.snapshot.sizes.get(name, 0) for name in source.weight_files) if source.snapshot else 0
+    return listed or source.dtype.itemsize * source.skeleton.num_parameters()
+
+
+def _memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
+    """Anonymous memory beyond the libraries' own. Mapped weights are left out: the system drops them as it needs."""
+    source, device, needed = job.source, job.model.device, needs(recipes)
+    (rows, width), itemsize = source.head_shape, source.dtype.itemsize
+    total, trunk = source.skeleton.num_parameters(), structure.trunk_size(source.skeleton)
+    writing = WORKING // 2 + itemsize * (rows * width + source.stacked)
+    if not check and "model" not in needed:
+        return writing
+    if not devices.shares_memory(device):  # an edited trunk's original matrices wait on the host
+        return writing + (itemsize * trunk // 3 if "training" in needed else 0)
+    if device.type != "cpu":
+        loaded = itemsize * total
+    elif total <= STREAM_FROM:
+        loaded = 4 * total
+    else:  # one layer at a time
+        loaded = 4 * trunk // max(1, len(structure.layers(source.skeleton))) + 2**18 * width
+    phases = [forecast.memory for forecast in _forecasts(job, recipes)]
+    if "corpus" in needed:
+        phases.append(4 * rows * (width + 512) + 64 * width**2)
+    if check or ("corpus" in needed and not job.corpus.text):
+        phases.append(4 * rows * width + min(2**31, 8 * total))  # sampling's keys and values
+    return writing + WORKING + loaded + max(phases, default=0)
+
+
+def _seconds(job: Job, step_tokens: int, corpus_tokens: int) -> float | None:
+    """A rough time on a CPU, where the steps have work of their own to do."""
+    if not step_tokens or job.model.device.type != "cpu":
+        return None
+    matrix = torch.ones(1024, 1024)
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        kernels.linear(matrix, matrix)
+        times.append(time.perf_counter() - start)
+    rate = 0.7 * 1024**3 / min(times)  # parameters times tokens a second; small batches fall short of the peak
+    tokens = step_tokens + corpus_tokens * (2 if job.corpus.text else 4)
+    rows, width = job.source.head_shape
+    return tokens * (structure.trunk_size(job.source.skeleton) + rows * width / 4) / rate
 
 
 def _check_disk(plan: Plan, source: Source) -> None:
@@ -109,12 +154,17 @@ def _check_disk(plan: Plan, source: Source) -> None:
 def _check_memory(plan: Plan, job: Job, recipes: Sequence[Recipe], check: bool) -> None:
     if plan.memory <= (free := free_memory()):
         return
-    checks = (True, False) if plan.outputs else (check,)  # `eval` has no --no-check
-    lighter = (
-        f"--recipe {name}{'' if checked else ' --no-check'} would fit"
-        for name in (("counterfactual", "concept") if recipes else ())
-        for checked in checks
-        if estimates.memory(job, [recipe_file.load(name)], checked) <= free
+    remedy = _lighter(job, free, (True, False) if plan.outputs else (check,)) if recipes else None
+    raise EmbedsurgeonError(
+        f"This job needs about {size(plan.memory)} of memory and {size(free)} is free; "
+        f"{remedy or 'use a larger machine'}."
     )
-    remedy = next(lighter, "use a larger machine")
-    raise EmbedsurgeonError(f"This job needs about {size(plan.memory)} of memory and {size(free)} is free; {remedy}.")
+
+
+def _lighter(job: Job, free: int, checks: Sequence[bool]) -> str | None:
+    for name in LIGHTER:
+        for check in checks:
+            with suppress(EmbedsurgeonError):  # that recipe cannot take this input
+                if _memory(job, [recipe_file.load(name)], check) <= free:
+                    return f"--recipe {name}{'' if check else ' --no-check'} would fit"
+    return None

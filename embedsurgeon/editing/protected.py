@@ -1,71 +1,84 @@
-"""The tokens whose link to gender an edit must keep."""
+"""The tokens whose link to a group an edit must keep."""
 
 import math
 import random
 import re
-from collections.abc import Iterable
-from itertools import accumulate, combinations, islice
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, combinations, islice, takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..attributes import words
-from ..model import parallel, scripts
-from ..model.encoder import Read
-from ..model.statistics import log_sum_probability
-from .subject import Job, Subject, once_per_job
-from .texts import TEXTS, sentences
+from ..attributes import templates
+from ..attributes.attribute import Attribute, common_texts
+from ..model import scripts
+from ..model.corpus import Corpus
+from ..model.encoder import Encoder, Read
+from . import contrasts
+from .draft import Draft
+from .job import Job, once_per_job
 
 NAME_LIFT = 4.0  # a name is this many times likelier where a name must come than in running text or a description
-SAMPLE = 1024  # corpus positions for that comparison
+SAMPLE = 1024  # positions of running text for that comparison
 
 
 class Protected(NamedTuple):
     """Masks over the head's rows."""
 
-    gendered: Tensor
+    terms: Tensor  # the attributes' own words
     names: Tensor
-    foreign: Tensor  # in a script that the corpus lacks
+    foreign: Tensor  # in a script that the edit does not learn from
     special: Tensor  # control tokens and padding
 
     @property
-    def any(self) -> Tensor:
-        return self.gendered | self.names | self.foreign | self.special
+    def free(self) -> Tensor:
+        return ~(self.terms | self.names | self.foreign | self.special)
 
 
 @once_per_job
 def spellings(job: Job) -> list[str]:
     """Each token's text."""
     tokens = [[i] for i in range(job.source.vocabulary)]
-    return job.model.encoder.tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
+    return job.source.tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
 
 
 @once_per_job
 def find(job: Job) -> Protected:
-    encoder, texts = job.model.encoder, spellings(job)
+    encoder, texts, attributes = job.model.encoder, spellings(job), job.inputs.attributes
     padding = job.source.head_shape[0] - len(texts)
 
     def mask(flags: list[bool], rest: bool = False) -> Tensor:
         return torch.tensor(flags + [rest] * padding)
 
-    own = {word.lower() for pair in job.pairs.words for word in pair} if job.pairs.custom else set()
-    known, inside = words.GENDERED | own, {word for word in own if scripts.unspaced(word)}
+    known = {word for attribute in attributes for word in attribute.vocabulary}
+    inside = {word for word in known if scripts.unspaced(word)}
     plain = [re.sub(r"^\W+|\W+$|['’]s$", "", text).lower() for text in texts]
-    gendered = mask([word in known or (bool(inside) and not inside.isdisjoint(_parts(word))) for word in plain])
-    for word in own:  # a word of several tokens is chosen at its first
-        for form in (word, word.capitalize()):
-            gendered[list(encoder.word(form)[:1])] = True
+    terms = mask([word in known or (bool(inside) and not inside.isdisjoint(_parts(word))) for word in plain])
+    terms[[token for attribute in attributes for token in _deciding_tokens(encoder, attribute)]] = True
 
-    used = scripts.scripts_of(map(encoder.decode, job.corpus.windows[:256]))
+    used: set[str | None] = set()
+    for attribute, found in zip(attributes, contrasts.passages(job), strict=True):
+        used |= scripts.scripts_of(attribute.texts.get("stated") or found.pieces)
     cased = encoder.encode("A") != encoder.encode("a")
+    spelt_like_names = [word.isalpha() and not (cased and _is_no_name(word)) for word in map(str.strip, texts)]
     return Protected(
-        gendered,
-        _likely_names(job)
-        & mask([word.isalpha() and not (cased and _is_no_name(word)) for word in map(str.strip, texts)]),
+        terms,
+        _likely_names(job) & mask(spelt_like_names),
         mask([not used.issuperset(map(scripts.script, text)) for text in texts]),
         mask([i in encoder.control for i in range(len(texts))], True),
     )
+
+
+def _deciding_tokens(encoder: Encoder, attribute: Attribute) -> Iterator[int]:
+    """A term of several tokens is chosen where it parts from the others of its row: "police", then "woman"."""
+    for row in attribute.terms:
+        for forms in (row, [term.capitalize() for term in row]):
+            shared = sum(1 for _ in takewhile(lambda letters: len(set(letters)) == 1, zip(*forms, strict=False)))
+            for ids in map(encoder.word, forms):
+                yield from islice(
+                    (t for i, t in enumerate(ids) if len(encoder.decode(ids[: i + 1]).strip()) > shared), 1
+                )
 
 
 def _parts(word: str) -> Iterable[str]:
@@ -76,19 +89,18 @@ def _is_no_name(word: str) -> bool:
     return word[0].islower() or (len(word) > 1 and word.isupper())
 
 
-def _log_mean_probability(job: Job, reads: list[Read]) -> Tensor:
-    parts = parallel.gather([block.cpu() for block in Subject(job).states(reads).blocks(SAMPLE)])
-    sample = torch.cat([block for part in parts for block in part])[:SAMPLE]
-    return log_sum_probability(job.model.network.head, [sample.to(job.device)])[0] - math.log(len(sample))
-
-
 def _likely_names(job: Job) -> Tensor:
     """Asks the unedited model, since capitals mark no name in an uncased model and every noun in German."""
+    unedited, gap = Draft(job), job.model.encoder.gap
 
-    def after(texts: Iterable[str]) -> Tensor:
-        return _log_mean_probability(job, [job.model.encoder.gap(text) for text in texts])
+    def likelihood(reads: list[Read]) -> Tensor:
+        return unedited.states(reads).averages(job.model.network.head).log_probability
 
-    described = after(islice(sentences("leading", random.Random(0)), 2 * len(TEXTS["leading"])))
-    enough = 1 + sum(count < SAMPLE for count in accumulate(len(read.at) for read in job.fitting))
-    running = _log_mean_probability(job, job.fitting[:enough])
-    return after(TEXTS["name_slots"]) - described.maximum(running) > math.log(NAME_LIFT)
+    def running(text: Corpus) -> Tensor:
+        enough = 1 + sum(count < SAMPLE for count in accumulate(len(read.at) for read in text.fitting))
+        return likelihood(text.fitting[:enough])
+
+    texts = next((attribute.texts for attribute in job.inputs.attributes if attribute.texts), common_texts())
+    leading = islice(templates.sentences(texts, "leading", random.Random(0)), 2 * len(texts["leading"]))
+    elsewhere = torch.stack([likelihood(list(map(gap, leading))), running(job.corpus), running(job.general)]).amax(0)
+    return likelihood(list(map(gap, texts["name_slots"]))) - elsewhere > math.log(NAME_LIFT)

@@ -1,33 +1,24 @@
 """Recipes: a description and ordered steps with their settings."""
 
-import dataclasses
-import math
-import os
-import tomllib
-import types
-import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple, cast
 
-from .. import tables
-from ..checkpoint.contents import MANIFEST
+import torch
+
+from ..checkpoint import manifest
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.patch import Patch
 from ..errors import EmbedsurgeonError, unknown
-from ..files import StrPath
-
-STEPS = ("attention", "concept", "counterfactual", "probability", "symmetry")
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    settings: Any  # the `Settings` of steps/<name>.py
-
-    @property
-    def method(self) -> types.ModuleType:
-        return _method(self.name)
+from ..files import StrPath, listed
+from ..progress import progress
+from ..schema import Schema, read_toml, validated
+from .draft import Draft
+from .job import Job
+from .recipe_files import locate
+from .step import Need, Step
+from .steps import STEPS
 
 
 @dataclass(frozen=True)
@@ -35,109 +26,70 @@ class Recipe:
     name: str
     description: str
     steps: tuple[Step, ...]
-    manifest: dict[str, Any] | None = None  # of the run to repeat, where the recipe came from one
+    manifest: Manifest | None = None  # of the run to repeat, where the recipe came from one
 
     def resolved(self) -> dict[str, Any]:
         """With every default spelled out, in the layout of a recipe file."""
-        steps = [{"step": step.name, **dataclasses.asdict(step.settings)} for step in self.steps]
+        steps = [{"step": step.name, **step.model_dump()} for step in self.steps]
         return {"name": self.name, "description": self.description, "steps": steps}
 
-    def needs(self, what: str) -> bool:
-        """Whether a step lists `what` in its NEEDS: "model", "corpus", "pair tokens" or "training"."""
-        return any(what in step.method.NEEDS for step in self.steps)
+
+class Edit(NamedTuple):
+    recipe: Recipe
+    patch: Patch
+    reports: list[dict[str, Any]]
 
 
-def built_in() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"  # wheel, checkout
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+def needs(recipes: Iterable[Recipe]) -> set[Need]:
+    return {need for recipe in recipes for step in recipe.steps for need in step.needs}
 
 
-def locate(name: StrPath) -> Path:
-    known = built_in()
-    if str(name).lower() in known:
-        return known[str(name).lower()]
-    path = Path(name).expanduser()
-    if (path / MANIFEST).is_file():
-        return path / MANIFEST
-    if path.is_file() or path.suffix or len(path.parts) > 1:
-        return tables.existing(path, "recipe")
-    raise unknown("recipe", str(name), known)
-
-
-def read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads("".join(tables.lines(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise EmbedsurgeonError(f"The recipe {path} is not valid TOML ({error}); correct it.") from None
+def perform(job: Job, recipes: Sequence[Recipe]) -> list[Edit]:
+    """Recipes that begin with the same steps share them."""
+    done: dict[tuple[Step, ...], tuple[Draft, list[dict[str, Any]]]] = {(): (Draft(job), [])}
+    for recipe in recipes:
+        for count, step in enumerate(recipe.steps):
+            if recipe.steps[: count + 1] not in done:
+                draft, reports = done[recipe.steps[:count]]
+                with torch.no_grad(), progress(f"The {step.name} step"):
+                    patch, report = step.run(draft)
+                report = {"step": step.name, "credit": step.credit, **report}
+                done[recipe.steps[: count + 1]] = draft.after(patch), [*reports, report]
+    return [Edit(recipe, done[recipe.steps][0].patch, done[recipe.steps][1]) for recipe in recipes]
 
 
 def load(name: StrPath) -> Recipe:
     path = locate(name)
     if path.suffix.lower() == ".json":
-        from ..checkpoint import manifest
-
         earlier = manifest.read(path)
-        return dataclasses.replace(parse(earlier["recipe"]), manifest=earlier)
-    return parse({"name": path.stem, **read(path)})
+        return _parse(earlier["recipe"], earlier)
+    return _parse({"name": path.stem, **read_toml(path)})
 
 
 def load_all(names: StrPath | Sequence[StrPath]) -> list[Recipe]:
     found: dict[str, Recipe] = {}
-    for recipe in map(load, [names] if isinstance(names, str | os.PathLike) else names):
+    for recipe in map(load, listed(names)):
         if found.setdefault(recipe.name, recipe) != recipe:
             raise EmbedsurgeonError(f"Two different recipes are named {recipe.name}; rename one.")
     return list(found.values())
 
 
-def parse(data: dict[str, Any]) -> Recipe:
-    keys = ("name", "description", "steps")
-    for key in data.keys() - keys:
-        raise unknown("recipe key", key, keys)
-    name, steps = str(data["name"]), data.get("steps")
-    if not name or name.startswith(".") or Path(name).name != name:
-        raise EmbedsurgeonError(f"The recipe name {name!r} cannot name a folder; use letters, digits, - and _.")
-    if not steps or not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
-        raise EmbedsurgeonError(f'The recipe {name} has no steps; add a [[steps]] table with step = "concept", say.')
-    return Recipe(name, str(data.get("description", "")), tuple(_step(dict(step)) for step in steps))
+class _File(Schema, coerce_numbers_to_str=True):
+    name: str
+    description: str = ""
+    steps: tuple[dict[str, Any], ...] = ()
 
 
-def _method(name: str) -> types.ModuleType:
-    return import_module(f".steps.{name}", __package__)
+def _parse(values: dict[str, Any], earlier: Manifest | None = None) -> Recipe:
+    file = validated(_File, values, "recipe key")
+    if not file.name or file.name.startswith(".") or Path(file.name).name != file.name:
+        raise EmbedsurgeonError(f"The recipe name {file.name!r} cannot name a folder; use letters, digits, - and _.")
+    if not file.steps:
+        raise EmbedsurgeonError(f'The recipe {file.name} has no steps; add a [[steps]] table with step = "concept".')
+    return Recipe(file.name, file.description, tuple(_step(**table) for table in file.steps), earlier)
 
 
-def _step(values: dict[str, Any]) -> Step:
-    name = values.pop("step", "")
-    if name not in STEPS:
-        raise unknown("step", name, STEPS)
-    settings = _method(name).Settings
-    kinds = typing.get_type_hints(settings)
-    for key, value in values.items():
-        if key not in kinds:
-            raise unknown(f"{name} setting", key, kinds)
-        if not _fits(value, kinds[key]):
-            raise EmbedsurgeonError(f"The {name} setting {key} cannot be {value!r}; give {_describe(kinds[key])}.")
-    return Step(name, settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}))
-
-
-def _fits(value: object, kind: Any) -> bool:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is Literal:
-        return value in parts
-    if origin is tuple:
-        return isinstance(value, list | tuple) and bool(value) and all(_fits(item, parts[0]) for item in value)
-    if kind in (int, float):  # every number in a recipe is a count, a rate or a strength
-        return type(value) in (int, kind) and 0 < typing.cast(float, value) < math.inf
-    return isinstance(value, kind)
-
-
-def _describe(kind: Any) -> str:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        return " or ".join(f'"{part}"' for part in parts)
-    if origin is tuple:
-        return "a list of positive whole numbers"
-    plain = {int: "a positive whole number", float: "a positive number", bool: "true or false", str: "text"}
-    return " or ".join(map(_describe, parts)) if parts else plain[kind]
+def _step(step: object = "", **settings: Any) -> Step:
+    if str(step) not in STEPS:
+        raise unknown("step", step, STEPS)
+    return validated(cast(Any, STEPS[str(step)]), settings, f"{step} setting")

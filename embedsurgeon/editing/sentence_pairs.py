@@ -1,19 +1,19 @@
 """Sentence pairs for attention guidance, and the choice of the most skewed."""
 
-import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..attributes import rewrite
+from ..attributes import english
+from ..attributes.attribute import Attribute
 from ..attributes.occupations import HELD_OUT, WINOBIAS
+from ..attributes.twins import Place, Twins
 from ..errors import EmbedsurgeonError
-from ..model import parallel
 from ..model.encoder import Encoder, Read
-from ..model.packing import Ids
-from .subject import Job, Subject
-from .texts import TEXTS
+from .draft import Draft
+from .job import Job
 
 # The WinoBias occupations, without those that are not one token of bert-base-uncased as they are written.
 LEFT_OUT = ("cashier", "CEO", "construction worker", "hairdresser", "janitor", "laborer", "mover", "salesperson")
@@ -46,17 +46,24 @@ ENDINGS = [
 
 
 class SentencePair(NamedTuple):
-    male: Ids  # with start and end tokens
-    female: Ids
-    gendered: list[int]  # the places that differ; the first is the subject
-    occupation: int | None  # its place
+    twins: Twins  # male, then female, with start and end tokens; the first place that differs is the subject
+    occupation: Place | None
 
     def masked(self, encoder: Encoder) -> Read:
         """Every gender word hidden, read at the subject."""
-        mask = encoder.tokenizer.mask_token_id
-        ids = tuple(mask if i in self.gendered else token for i, token in enumerate(self.male))
-        subject = self.gendered[0]
-        return Read(ids, [subject], [self.male[subject], self.female[subject]])
+        male, female = self.twins.ids
+        shown = {place[0] for place in self.twins.same}
+        ids = tuple(token if i in shown else encoder.tokenizer.mask_token_id for i, token in enumerate(male))
+        subject = self.twins.differing[0]
+        return Read(ids, subject[:1], [male[subject[0]], female[subject[1]]])
+
+    def aligned(self, attention: Tensor, group: int) -> Tensor:
+        """One sentence's [heads, tokens, tokens], at the places that both have."""
+        at = [place[group] for place in self.twins.places]
+        return attention[:, at][:, :, at]
+
+    def mean(self, attentions: list[Tensor]) -> Tensor:
+        return (self.aligned(attentions[0], 0) + self.aligned(attentions[1], 1)) / 2
 
 
 class Chosen(NamedTuple):
@@ -64,48 +71,43 @@ class Chosen(NamedTuple):
     lean: float  # P(male subject) - P(female subject)
 
 
-def _built_in() -> Iterator[tuple[str, str]]:
+def built_in(attribute: Attribute) -> Iterator[tuple[str, str]]:
     for occupation in OCCUPATIONS:
-        for text in (o.format(f"{rewrite.article(occupation)} {occupation}") + e for o in OPENINGS for e in ENDINGS):
-            yield text, rewrite.swap(text)
+        for text in (o.format(f"{english.article(occupation)} {occupation}") + e for o in OPENINGS for e in ENDINGS):
+            yield text, attribute.rotation.turned(text)
 
 
 def candidates(job: Job, with_occupation: bool) -> list[SentencePair]:
-    """The pairs whose sentences match token for token, apart from their gender words."""
-    encoder = job.model.encoder
-    known = [encoder.word(word) for word in (*OCCUPATIONS, *sorted(HELD_OUT), *TEXTS["roles"])]
+    encoder, (attribute,), given = job.model.encoder, job.inputs.attributes, job.inputs.sentences
+    known = [encoder.word(word) for word in (*OCCUPATIONS, *sorted(HELD_OUT), *attribute.texts["role"])]
     known = [ids for ids in known if ids and encoder.tokenizer.unk_token_id not in ids]
     pairs = []
-    for texts in job.sentences.words if job.sentences else _built_in():
-        male, female = (encoder.start + encoder.encode(text) + encoder.end for text in texts)
-        if len(male) != len(female) or male == female or len(male) > encoder.limit:
+    for texts in given.pairs if given else built_in(attribute):
+        twins = Twins.of_ids([encoder.start + encoder.encode(text) + encoder.end for text in texts])
+        shared = len(twins.same) - len(encoder.start + encoder.end)  # under 2 in a header or a word list
+        if not twins.differing or shared < 2 or max(map(len, twins.ids)) > encoder.limit:
             continue
-        if sum(map(operator.eq, male, female)) < len(encoder.start + encoder.end) + 2:  # a header, or a word list
-            continue
-        places = (i for ids in known if ids[0] in male for i in range(len(male)) if male[i : i + len(ids)] == ids)
-        occupation = next(places, None)
-        if occupation is not None or not with_occupation:
-            pairs.append(
-                SentencePair(male, female, [i for i, token in enumerate(male) if token != female[i]], occupation)
-            )
+        male = twins.ids[0]
+        places = (p for ids in known if ids[0] in male for p in twins.places if male[p[0] : p[0] + len(ids)] == ids)
+        if (occupation := next(places, None)) or not with_occupation:
+            pairs.append(SentencePair(twins, occupation))
     if not pairs:
         raise EmbedsurgeonError(
-            "No usable sentence pair; give whole sentences that differ only in single-token gender words"
+            "No usable sentence pair; give whole sentences that differ only in gender words"
             + (" and name a common English occupation." if with_occupation else ".")
         )
     return pairs
 
 
-def most_skewed(subject: Subject, pairs: list[SentencePair], count: int) -> list[Chosen]:
+def most_skewed(draft: Draft, pairs: list[SentencePair], count: int) -> list[Chosen]:
     """Half that lean most to the male subject, half most to the female."""
-    reads = [pair.masked(subject.job.model.encoder) for pair in pairs]
-    states, head = subject.states(reads, "Ranking sentences"), subject.head()
-    targets = torch.tensor([read.targets for read in states.reads], dtype=torch.long)
-    leans: list[float] = []
-    for block in states.blocks(len(reads)):
+    states = draft.states([pair.masked(draft.job.model.encoder) for pair in pairs], "Ranking sentences")
+    head, targets = draft.head(), states.targets.view(-1, 2)
+
+    def lean(block: Tensor, part: slice) -> Tensor:
         at = torch.arange(len(block)).repeat_interleave(2)
-        male, female = head.log_probs(block, at, targets.flatten()).exp().view(-1, 2).T
-        leans += (male - female).tolist()
-    leans = [lean for part in parallel.gather(leans) for lean in part]
-    ranked = sorted(map(Chosen, pairs, leans), key=lambda chosen: -chosen.lean)
+        male, female = head.log_probs(block, at, targets[part].flatten()).exp().view(-1, 2).T
+        return male - female
+
+    ranked = sorted(map(Chosen, pairs, states.each(lean).tolist()), key=lambda chosen: -chosen.lean)
     return ranked if len(ranked) <= count else ranked[: count - count // 2] + ranked[len(ranked) - count // 2 :]

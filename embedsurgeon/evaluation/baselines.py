@@ -1,8 +1,9 @@
 """The model that a checkpoint is compared with, and whether the two can share a trunk pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +12,13 @@ from ..checkpoint import manifest, paths
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..files import StrPath
+from ..model.variant import Variant, saved
 from ..progress import note
-from .compare import Variant
 
 
 def find(source: Source, baseline: StrPath | None) -> Source | None:
     """The model named or, by default, the Hub model that `source` was made from."""
-    made_from = {"repo": None, "revision": None}
+    made_from: Mapping[str, Any] = {"repo": None, "revision": None}
     if (source.folder / manifest.NAME).is_file():
         made_from = manifest.read(source.folder)["source"]
     if not (name := baseline or made_from["repo"]):
@@ -33,11 +34,11 @@ def find(source: Source, baseline: StrPath | None) -> Source | None:
     return original
 
 
-def line_up(source: Source, original: Source | None) -> list[tuple[Source, list[Variant]]]:
+def line_up(source: Source, original: Source | None) -> list[tuple[Source, dict[str, Variant]]]:
     """Which models to load, and what to score on each."""
     if original and _same_but_for_head(source, original):
-        return [(original, [Variant(original.label, {}), Variant.saved(source.label, source, [source.head])])]
-    return [(s, [Variant(s.label, {})]) for s in (original, source) if s]
+        return [(original, {original.label: {}, source.label: saved(source, [source.head])})]
+    return [(s, {s.label: {}}) for s in (original, source) if s]
 
 
 def _same_but_for_head(first: Source, second: Source) -> bool:

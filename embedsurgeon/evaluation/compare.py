@@ -1,16 +1,12 @@
 """Runs suites over variants of a model, and pairs each variant's figures with the first's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-
-from ..checkpoint.patch import Patch
-from ..checkpoint.source import Source
 from ..model.network import Network
+from ..model.variant import Variant
 from . import metrics
 from .metrics import Findings
 from .results import Evaluation, Record
@@ -19,46 +15,27 @@ from .scorer import Scorer
 Found = dict[str, dict[str, Findings]]  # by model label, then by suite
 
 
-class Variant(NamedTuple):
-    """A network with some tensors replaced. They are fetched when its turn comes."""
-
-    label: str
-    tensors: Mapping[str, Callable[[], Tensor]]
-
-    @staticmethod
-    def patched(label: str, source: Source, patch: Patch) -> "Variant":
-        """Rounded exactly as the writer would save it."""
-
-        def merged(name: str) -> Tensor:
-            return patch.merged(name, source.tensor(name))
-
-        return Variant(label, {name: partial(merged, name) for name in patch.changes})
-
-    @staticmethod
-    def saved(label: str, source: Source, names: Sequence[str]) -> "Variant":
-        return Variant(label, {name: partial(source.tensor, name) for name in names})
-
-
 def suite(name: str) -> ModuleType:
     return import_module(f".suites.{name}", __package__)
 
 
-def _groups(variants: Sequence[Variant], head: str) -> Iterator[list[Variant]]:
+def _groups(variants: Mapping[str, Variant], head: str) -> Iterator[dict[str, Variant]]:
     """Variants that change only the head share one trunk pass."""
-    if shared := [variant for variant in variants if set(variant.tensors) <= {head}]:
+    if shared := {label: variant for label, variant in variants.items() if set(variant) <= {head}}:
         yield shared
-    yield from ([variant] for variant in variants if not set(variant.tensors) <= {head})
+    yield from ({label: variant} for label, variant in variants.items() if label not in shared)
 
 
-def measure(network: Network, head: str, variants: Sequence[Variant], suites: Mapping[str, Any]) -> Found:
-    """`suites` maps each suite's name to what its `load` returned."""
-    found: Found = {variant.label: {} for variant in variants}
+def measure(network: Network, variants: Mapping[str, Variant], suites: Mapping[str, Any]) -> Found:
+    """`variants` are by label. `suites` maps each suite's name to what its `load` returned."""
+    found: Found = {label: {} for label in variants}
+    head = network.head_name
     for group in _groups(variants, head):
-        heads = [network.head.with_weight(v.tensors[head]()) if head in v.tensors else network.head for v in group]
-        with network.using((name, fetch()) for name, fetch in group[0].tensors.items() if name != head):
+        heads = [network.head.with_weight(v[head]()) if head in v else network.head for v in group.values()]
+        with network.using({name: make for v in group.values() for name, make in v.items() if name != head}):
             for name, items in suites.items():
-                for variant, findings in zip(group, suite(name).run(Scorer(network, heads), items), strict=True):
-                    found[variant.label][name] = findings
+                for label, findings in zip(group, suite(name).run(Scorer(network, heads), items), strict=True):
+                    found[label][name] = findings
     return found
 
 

@@ -1,5 +1,6 @@
 """Finding a benchmark's files, and choosing among its items."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ class Selection:
             found = next((file for pattern in patterns for file in sorted(path.rglob(pattern))), None)
             if not found:
                 raise EmbedsurgeonError(f"{path} holds no {' or '.join(patterns)}; give --data the file itself.")
-            note(f"Reading {found}")
+            note(f"Reading {found}", logging.INFO)
             path = found
         self.files.append(tables.existing(path, "data"))
         return path

@@ -1,21 +1,22 @@
 """The text that a step measures the model on: a seeded sample of exactly so many tokens."""
 
 import heapq
-import json
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import cache
 from ..errors import EmbedsurgeonError
-from ..files import StrPath, write_text
+from ..files import StrPath
 from ..passages import located, passages_in
 from ..progress import note
 from . import parallel, wikidpr
-from .encoder import Encoder
+from .encoder import Encoder, Read
 from .model import Model
 from .packing import Ids
 from .sampling import continue_texts
@@ -24,6 +25,7 @@ FEWEST_TOKENS, MOST_TOKENS = 64, 2**24
 WINDOW = 256  # tokens of one passage read at once
 CHARACTERS_PER_TOKEN = 12  # an upper bound, for how much of a file to keep
 SAMPLED_LENGTH = 64
+VALIDATION_POSITIONS = 6144
 OPENINGS = """The town of|The village of|The river|The island of|The battle of|The University of|The church was|
     The company was founded|The album was released|The film tells the story of|The novel follows|The species is|
     The series was|The song was written by|The club won|The station opened in|The building was designed by|
@@ -35,10 +37,68 @@ OPENINGS = """The town of|The village of|The river|The island of|The battle of|T
     Critics praised the|The award was given to|The team was led by|The painting depicts|The law requires"""
 
 
-@dataclass(frozen=True)
+class Text(NamedTuple):
+    """A corpus that was given, and not written by the model."""
+
+    origin: dict[str, Any]  # for the manifest: no path and no text
+    passages: list[str]  # a sample, in random order
+    whole: Callable[[], Iterable[str]]
+
+
+@dataclass(eq=False)
 class Corpus:
-    windows: list[Ids]
-    record: dict[str, Any]  # for the manifest: no path and no text
+    """In two parts. Steps that choose a strength fit on the first and validate on the second."""
+
+    model: Model
+    tokens: int
+    seed: int
+    text: Text | None = None  # None where the model writes its own, when it is first asked for
+    held_out: float = 0.25  # the largest share that validates
+
+    @cached_property
+    def windows(self) -> list[Ids]:
+        if not self.text:
+            return _written(self.model, self.tokens, self.seed)
+        return windows_of(self.text.passages, self.model.encoder, self.tokens)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {**(self.text.origin if self.text else {"source": "self"}), "tokens": sum(map(len, self.windows))}
+
+    @property
+    def can_be_split(self) -> bool:
+        return len(self.windows) >= 3 if self.text else self.tokens >= 4 * SAMPLED_LENGTH
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """One for each window."""
+        encoder, rng = self.model.encoder, random.Random(self.seed)
+        return [encoder.predict(ids, encoder.readable(range(len(ids)), rng)) for ids in self.windows]
+
+    @cached_property
+    def cut(self) -> int:
+        """The first window that validates."""
+        count, positions = len(self.reads) - 1, len(self.reads[-1].at)
+        while positions < VALIDATION_POSITIONS and count - 1 >= (1 - self.held_out) * len(self.reads):
+            count -= 1
+            positions += len(self.reads[count].at)
+        return count
+
+    @property
+    def fitting(self) -> list[Read]:
+        return self.reads[: self.cut]
+
+    @property
+    def validation(self) -> list[Read]:
+        return self.reads[self.cut :]
+
+    @cached_property
+    def scored(self) -> list[Read]:
+        """The validation text as perplexity is measured on it. One masking would score too few tokens."""
+        if not self.model.source.masked:
+            return self.validation
+        passes = (list(self.model.encoder.predict_all(ids))[::2] for ids in self.windows[self.cut :])
+        return [read for reads in passes for read in reads if read.at]
 
 
 def sample(passages: Iterable[str], characters: int, seed: int) -> list[str]:
@@ -66,54 +126,54 @@ def windows_of(passages: Iterable[str], encoder: Encoder, tokens: int) -> list[I
     return windows
 
 
-def prepare(name: StrPath | None, tokens: int, seed: int, model: Model) -> Corpus | None:
-    """Everything that needs no model, so that bad input is refused early. None means `self`."""
+def prepare(name: StrPath | None, tokens: int, seed: int, model: Model) -> Corpus:
+    """Does all that needs no weights, so that bad input is refused early."""
+    if name == "self" and model.source.masked:
+        raise EmbedsurgeonError("A masked model cannot write its own text; give --corpus a text file.")
     if name == "self":
-        if model.source.masked:
-            raise EmbedsurgeonError("A masked model cannot write its own text; give --corpus a text file.")
-        return None
-    passages: Iterable[str]
+        return Corpus(model, tokens, seed)
+    whole: Callable[[], Iterable[str]]
     if name in (None, "wikidpr"):
         try:
-            passages, commit = wikidpr.passages(tokens // 100, seed)
+            passages, commit = parallel.on_first(lambda: wikidpr.passages(tokens // 100, seed))
         except EmbedsurgeonError as error:
             if name or model.source.masked:
                 raise EmbedsurgeonError(f"{error}; give --corpus a text file.") from None
             note(f"{error}; using text that the model writes itself (--corpus self).")
-            return None
-        record = {"source": "wikidpr", "revision": commit}
+            return Corpus(model, tokens, seed)
+        whole, origin = passages.copy, {"source": "wikidpr", "revision": commit}
     else:
         path, digest = located(str(name))
-        passages, record = passages_in(path), {"source": "file", "sha256": digest}
-    windows = windows_of(sample(passages, CHARACTERS_PER_TOKEN * tokens, seed), model.encoder, tokens)
-    found = sum(map(len, windows))
+        whole, origin = partial(passages_in, path), {"source": "file", "sha256": digest}
+    corpus = Corpus(model, tokens, seed, Text(origin, sample(whole(), CHARACTERS_PER_TOKEN * tokens, seed), whole))
+    found = corpus.record["tokens"]
     if found < FEWEST_TOKENS - 1:
         cause = f"has only {found} tokens" if found else "is empty"
         raise EmbedsurgeonError(f"The corpus {name} {cause}; give one with at least {FEWEST_TOKENS} tokens of text.")
     if found < 0.99 * tokens:
         note(f"The corpus has {found:,} tokens, fewer than the {tokens:,} asked for; using all of it.")
-    return Corpus(windows, {**record, "tokens": found})
+    return corpus
 
 
-def sampled(model: Model, tokens: int, seed: int) -> Corpus:
+def general(model: Model, tokens: int, seed: int) -> Corpus:
+    """Model-written paragraphs of ordinary English, half of which validate. A small job reads fewer of them."""
+    paragraphs = Path(__file__).with_name("general.txt").read_text(encoding="utf-8").splitlines()
+    return Corpus(model, min(max(tokens, 1024), 8192), seed, Text({}, paragraphs, paragraphs.copy), held_out=0.5)
+
+
+def _written(model: Model, tokens: int, seed: int) -> list[Ids]:
     """The unedited model's own continuations of encyclopedia openings."""
     encoder = model.encoder
     length = min(SAMPLED_LENGTH, encoder.room)
-    rng = random.Random(seed)
     starts = [encoder.start + encoder.encode(text.strip()) for text in OPENINGS.split("|")]
-    rng.shuffle(starts)
+    random.Random(seed).shuffle(starts)
     openings = [starts[i % len(starts)] for i in range(-(-tokens // length))]
+    allowed = torch.tensor([i for i in range(model.source.vocabulary) if i not in encoder.control])
 
-    def write() -> list[list[int]]:
-        path = cache.entry("sampled", model.fingerprint, openings, length, seed, sorted(encoder.control))
-        if not path.exists():
-            allowed = torch.tensor([i for i in range(model.source.vocabulary) if i not in encoder.control])
-            total = len(encoder.start) + length
-            write_text(
-                path, json.dumps(continue_texts(model.network, openings, total, seed, allowed, "Writing a corpus"))
-            )
-        return json.loads(path.read_text())
+    def write() -> list[Ids]:
+        return continue_texts(model.network, openings, len(encoder.start) + length, seed, allowed, "Writing a corpus")
 
-    windows = [tuple(ids[len(encoder.start) :]) for ids in parallel.on_first(write)]
+    entry = cache.Entry.of("sampled", model.fingerprint, openings, length, seed, sorted(encoder.control))
+    windows = [tuple(ids[len(encoder.start) :]) for ids in parallel.on_first(lambda: entry.json(write))]
     windows[-1] = windows[-1][: max(2, tokens - length * (len(windows) - 1))]
-    return Corpus(windows, {"source": "self", "tokens": sum(map(len, windows))})
+    return windows

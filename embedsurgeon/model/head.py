@@ -1,12 +1,15 @@
 """The output head, applied apart from the trunk and only where a score is needed."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .kernels import linear
+
+LOGITS = 512  # states whose logits are held at once
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,28 @@ class Head:
                 picked[here] = logits[at[here] - start, targets[here] - rows.start]
                 total[part] = total[part].logaddexp(log_sum_exp_(logits, 1))
         return picked - total[at]
+
+    def log_sum_probability(self, blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each token's probability summed over states [rows], as a logarithm; and each state's log normaliser [n].
+
+        Rare tokens' probabilities underflow float32 on some models, so no probability is formed outside log space.
+        """
+        parts = [self.select(rows) for rows in self.blocks()]
+        log_sum = torch.full((len(self.weight),), -torch.inf, dtype=torch.float64)
+        normalisers = [torch.empty(0)]
+        room: list[Tensor] = []  # logits wait here for their normaliser; fresh pages would cost as much as the product
+        for states in (piece for block in blocks for piece in block.split(LOGITS)):
+            if not room or len(room[0]) < len(states):
+                room = [states.new_empty(len(states), len(part.weight)) for part in parts]
+            held, totals = [logits[: len(states)] for logits in room], []
+            for part, kept in zip(parts, held, strict=True):
+                kept.copy_(logits := part.logits(states))
+                totals.append(log_sum_exp_(logits, 1))
+            normaliser = torch.stack(totals).logsumexp(0)
+            sums = torch.cat([log_sum_exp_(logits.sub_(normaliser[:, None]), 0) for logits in held])
+            log_sum = log_sum.logaddexp(sums.cpu().double())
+            normalisers.append(normaliser.cpu())
+        return log_sum, torch.cat(normalisers)
 
 
 def log_sum_exp_(values: Tensor, dim: int) -> Tensor:

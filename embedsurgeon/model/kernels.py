@@ -1,6 +1,5 @@
 """Float32 matrix products at the CPU's full rate, on weights that may stay in 16 bits on disk."""
 
-import os
 from typing import Any
 
 import torch
@@ -10,11 +9,8 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 # torch sends float32 products to MKL, which runs at half speed on AMD processors. oneDNN ships with torch too.
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-# oneDNN and torch each keep a compiled kernel for the last 1,024 shapes. Batches seldom repeat a shape, so that would
-# add 400 MiB over a long text for nothing.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
+# Its operator is private, so the plain product stands in where it is gone.
+ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class Scratch:

@@ -16,6 +16,7 @@ from . import devices, kernels
 from .encoder import Encoder, Read
 from .head import Head
 from .packing import Row, batches, pack
+from .variant import Variant
 
 STREAM_FROM = 500_000_000  # parameters; smaller models are simply held in float32
 WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
@@ -63,6 +64,7 @@ class Network:
             devices.move(model, device, devices.gpu_room(source, device, training))
             self._parameters = dict(model.named_parameters())
             self.batch_tokens = 32768
+        self.head_name = source.head
         self.head = self._find_head(weight.to(device), bias)
 
     def forward(self, **inputs: Any) -> tuple[Tensor, Any]:
@@ -70,16 +72,22 @@ class Network:
         output = self.model(**inputs)
         states, self._tap.states = self._tap.states, None
         if states is None:
-            raise EmbedsurgeonError(f"{type(self.model).__name__} bypasses its output layer; it cannot be edited.")
+            raise self._bypasses()
         return states, output
+
+    def _bypasses(self) -> EmbedsurgeonError:
+        return EmbedsurgeonError(f"{type(self.model).__name__} bypasses its output layer; it cannot be edited.")
 
     def _find_head(self, weight: Tensor, bias: Tensor | None) -> Head:
         """Learns what the model does after its head by answering with known logits, then checks the formula."""
         raw = torch.zeros(4, len(weight), device=self.device)
         raw[1], raw[2], raw[3] = 2.0**-7, 2.0**40, torch.linspace(-60, 60, len(weight))
         self._tap.reply = raw[:, None].clone()
-        ids = torch.zeros(4, 1, dtype=torch.long, device=self.device)
-        offset, small, huge, ramp = self.forward(input_ids=ids, attention_mask=ids + 1)[1].logits[:, 0].float()
+        try:
+            output = self.forward(**self._inputs([Row([0], [0])] * 4))[1]
+        except RuntimeError as error:  # it computes with the head's weight, which the tap lacks
+            raise error if devices.is_out_of_memory(error) else self._bypasses() from None
+        offset, small, huge, ramp = output.logits[:, 0].float()
         self._tap.reply = None
         scale = float(f"{(small - offset).median() * 2**7:.5g}")
         cap = float(huge.median()) if huge.median() < 2.0**20 else None
@@ -123,8 +131,8 @@ class Network:
         while True:
             try:
                 return self._states(reads, limit, advance and (lambda part: advance(part * amount)))
-            except torch.OutOfMemoryError:
-                if self.batch_tokens <= 64:
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error) or self.batch_tokens <= 64:
                     raise
                 self.batch_tokens //= 2
 
@@ -187,15 +195,19 @@ class Network:
             yield
 
     @contextmanager
-    def using(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
-        """Runs the trunk with other values for the named parameters."""
-        originals = {}
+    def using(self, variant: Variant) -> Iterator["Network"]:
+        """Runs with a variant's tensors, its head among them."""
+        originals, head = {}, self.head
         try:
-            for name, tensor in tensors:
+            for name, make in variant.items():
+                if name == self.head_name:
+                    self.head = head.with_weight(make())
+                    continue
                 parameter = self._parameters[name]
                 originals[name] = parameter.data.cpu()  # a GPU has no room for both
-                parameter.data = tensor.to(parameter.data)
-            yield
+                parameter.data = make().to(parameter.data)
+            yield self
         finally:
+            self.head = head
             for name, original in originals.items():
                 self._parameters[name].data = original.to(self._parameters[name].device)

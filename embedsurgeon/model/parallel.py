@@ -1,9 +1,11 @@
 """Splitting work over the processes that `torchrun` or `accelerate launch` started. One process needs none of it."""
 
-import atexit
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -13,19 +15,38 @@ from ..errors import EmbedsurgeonError
 
 T = TypeVar("T")
 
-_alone = False  # inside `on_first`, where the others are waiting
+PATIENCE = timedelta(days=2)  # the others may wait hours for a fit
+
+_together = False  # whether collectives reach other processes
+_calls = itertools.count()
 
 
-def join() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        # Sums cross processes only a few times, so gloo serves GPUs too. The others may wait hours for a fit.
-        dist.init_process_group("gloo", timeout=timedelta(days=2))
-        atexit.register(dist.destroy_process_group)
+@cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://", timeout=PATIENCE))
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Shares the work of the block. A caller that has a process group of its own keeps it, and works alone."""
+    global _together
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    store, rank, size = _rendezvous()
+    own_keys = dist.PrefixStore(f"embedsurgeon-{next(_calls)}", store)
+    # Sums cross processes only a few times, so gloo serves GPUs too.
+    dist.init_process_group("gloo", timeout=PATIENCE, world_size=size, rank=rank, store=own_keys)
+    _together = True
+    try:
+        yield
+    finally:
+        _together = False
+        dist.destroy_process_group()
 
 
 def rank_and_count() -> tuple[int, int]:
-    together = not _alone and dist.is_available() and dist.is_initialized()
-    return (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
+    return (dist.get_rank(), dist.get_world_size()) if _together else (0, 1)
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
@@ -55,19 +76,19 @@ def on_first(work: Callable[[], T]) -> T:
 
     Never call it while an exception unwinds: the other processes are waiting somewhere else.
     """
-    global _alone
+    global _together
     rank, count = rank_and_count()
     if count == 1:
         return work()
     outcome: list[Any] = [None]
     if rank == 0:
-        _alone = True
+        _together = False
         try:
             outcome = [work()]
         except EmbedsurgeonError as error:
             outcome = [error]
         finally:
-            _alone = False
+            _together = True
     dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], EmbedsurgeonError):
         raise outcome[0]

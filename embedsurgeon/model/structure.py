@@ -138,3 +138,9 @@ def fitted_matrices(model: Any) -> tuple[list[str], str]:
     head = model.get_output_embeddings()
     others = [name for name, m in model.named_modules() if matrix_shape(m) and m is not head]
     return others[-1:], "matrices before the head"
+
+
+def trunk_size(model: Any) -> int:
+    """Parameters outside the embedding and the head."""
+    tables = {id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings())}
+    return sum(p.numel() for p in model.parameters() if id(p) not in tables)

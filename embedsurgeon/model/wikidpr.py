@@ -1,6 +1,5 @@
 """A seeded sample of WikiDPR's passages, for a few megabytes of download."""
 
-import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,6 @@ from huggingface_hub.utils import build_hf_headers
 from .. import cache
 from ..checkpoint.download import UNREACHABLE
 from ..errors import EmbedsurgeonError, first_line
-from ..files import write_text
 from ..progress import progress
 
 REPO = "facebook/wiki_dpr"
@@ -26,14 +24,14 @@ BUFFER = 2**19  # bytes read at once; without it pyarrow fetches a row group's w
 def passages(count: int, seed: int) -> tuple[list[str], str]:
     """At least `count` passages where there are that many, and the data set's commit."""
     groups = max(GROUPS, -(-count // PER_GROUP))
-    path = cache.entry("wikidpr", constants.ENDPOINT, groups, seed)
-    if not path.exists():
+
+    def download() -> tuple[list[str], str]:
         try:
-            found = _download(groups, random.Random(seed))
+            return _download(groups, random.Random(seed))
         except (*UNREACHABLE, pyarrow.ArrowException, KeyError) as error:
             raise EmbedsurgeonError(f"WikiDPR is out of reach ({first_line(error)})") from None
-        write_text(path, json.dumps(found))
-    texts, commit = json.loads(path.read_text(encoding="utf-8"))
+
+    texts, commit = cache.Entry.of("wikidpr", constants.ENDPOINT, groups, seed).json(download)
     return texts, commit
 
 

@@ -39,10 +39,14 @@ def command(manifest: Manifest) -> str:
     """Repeats the run. Local inputs are known by hash only, so they appear as placeholders."""
     words = ["embedsurgeon", "apply", "--recipe", manifests.NAME]
     source = manifest["source"]
-    words += ["--model", source["repo"], "--revision", source["revision"]] if source["repo"] else ["--model", "FOLDER"]
+    words += (
+        ["--model", source["repo"], "--revision", str(source["revision"])] if source["repo"] else ["--model", "FOLDER"]
+    )
     for option in ("corpus", "pairs", "sentences"):
-        if (manifest.get(option) or {}).get("source") == "file":
+        if (manifest[option] or {}).get("source") == "file":
             words += [f"--{option}", f"{option.upper()}_FILE"]
+    if not manifest["pairs"]["sha256"]:
+        words += ["--attribute", "ATTRIBUTE_FILE"] * sum(bool(a["sha256"]) for a in manifest.get("attributes", ()))
     return shlex.join([*words, "--output", "../reproduced", *["--trust-remote-code"] * source["remote_code"]])
 
 
@@ -82,7 +86,8 @@ def write(folder: Path, manifest: Manifest) -> None:
             *(["debiased"] if improved else []),
             *([] if manifest["pairs"]["sha256"] else ["gender-bias"]),
         ],
-        **({"base_model": source["repo"], "base_model_relation": "finetune"} if source["repo"] else {}),
+        base_model=source["repo"],
+        base_model_relation="finetune" if source["repo"] else None,
         **_inherited(folder),
     )
     body = _render(

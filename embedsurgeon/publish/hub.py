@@ -14,13 +14,14 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from ..checkpoint import contents, gating
 from ..checkpoint import manifest as manifests
 from ..checkpoint.download import UNREACHABLE, Gated, detail, status
-from ..checkpoint.manifest import CARD, Manifest
+from ..checkpoint.manifest import CARD, Manifest, Origin
 from ..defaults import CONSENTS
 from ..errors import EmbedsurgeonError, unknown
 from ..evaluation.results import Evaluation
 from ..files import StrPath, to_json
 from ..progress import counted, note, size
 
+UNCHECKED = {"unchecked": "the checkpoint was written with --no-check"}
 LOGIN = "run `hf auth login` with a token that may write"
 SETTINGS = ("adapter_config.json", "generation_config.json")  # transformers would apply another model's to ours
 STRICTNESS = (False, "auto", "manual")
@@ -110,24 +111,24 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
         return Destination(repo, True, bool(info.private), info.sha, files, earlier, info.gated or False)
 
 
-def _identity(manifest: Manifest) -> tuple[str, str]:
-    return manifest["source"]["repo"] or manifest["source"]["sha256"], manifest["recipe"]["name"]
+def _identity(source: Origin, recipe: str) -> tuple[str | None, str]:
+    return source["repo"] or source["sha256"], recipe
 
 
 def _is_private(place: Destination, public: bool) -> bool:
     return place.private if place.exists else not public
 
 
-def repository_needs(place: Destination, public: bool, manifest: Manifest) -> dict[str, str]:
-    """Only the manifest's source and recipe are read, so this can be asked before the edit is made."""
+def _repository_needs(place: Destination, public: bool, source: Origin, recipe: str) -> dict[str, str]:
     needs = {}
     if not place.private and not public:
         needs["public-repo"] = f"{place.repo} exists and is public"
-    same = place.manifest and _identity(place.manifest) == _identity(manifest)
+    held = place.manifest
+    same = held and _identity(held["source"], held["recipe"]["name"]) == _identity(source, recipe)
     if not same and set(place.files) - {".gitattributes"}:
         needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
     open_to_all = not place.gated and not _is_private(place, public)
-    if open_to_all and gating.of_copy(manifest["source"]) is None:
+    if open_to_all and gating.of_copy(source) is None:
         needs["ungated"] = "its source may be gated, which the Hub could not tell, and this copy would be open to all"
     return needs
 
@@ -143,20 +144,24 @@ def _check_needs(check: Evaluation) -> dict[str, str]:
     return needs
 
 
-def checkpoint_needs(manifest: Manifest) -> dict[str, str]:
-    if manifest["check"]:
-        needs = _check_needs(Evaluation.from_json(manifest["check"]))
-    else:
-        needs = {"unchecked": "the checkpoint was written with --no-check"}
+def _checkpoint_needs(manifest: Manifest) -> dict[str, str]:
+    needs = _check_needs(Evaluation.from_json(manifest["check"])) if manifest["check"] else dict(UNCHECKED)
     if extra := manifest.get("unrecognised"):
         needs["extra-files"] = f"it has files from a local folder that may be private ({', '.join(extra)})"
     return needs
 
 
-def require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> None:
+def _require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> None:
     if missing := {consent: reason for consent, reason in needs.items() if consent not in allow}:
         flags = " ".join(f"--allow {consent}" for consent in missing)
         raise EmbedsurgeonError(f"Not pushed: {'; '.join(missing.values())}. To push anyway, add {flags}.{retry}")
+
+
+def require_early(
+    place: Destination, source: Origin, recipe: str, checked: bool, public: bool, allow: Collection[str]
+) -> None:
+    """The consents that can be asked for before the edit is made."""
+    _require(_repository_needs(place, public, source, recipe) | ({} if checked else UNCHECKED), allow)
 
 
 def _contents(folder: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
@@ -216,9 +221,11 @@ def push(
     else:
         place = destination(repo, allow, retry)
     wanted = False if "ungated" in allow else gating.of_copy(manifest["source"], Path(folder).expanduser())
-    manifest["source"]["gated"] = wanted  # for repository_needs; the manifest that goes up is unchanged
+    manifest["source"]["gated"] = wanted  # for _repository_needs; the manifest that goes up is unchanged
     gated = max(place.gated, wanted or False, key=STRICTNESS.index)
-    needs = repository_needs(place, public, manifest) | checkpoint_needs(manifest)
+    needs = _repository_needs(place, public, manifest["source"], manifest["recipe"]["name"]) | _checkpoint_needs(
+        manifest
+    )
     removed = _stale(place, files)
     private = _is_private(place, public)
     if public and private:  # making it public would publish its whole history too
@@ -228,7 +235,7 @@ def push(
     if dry_run:
         missing = {consent: reason for consent, reason in needs.items() if consent not in allow}
         return Upload(place.repo, private, sizes, removed, missing, gated=gated)
-    require(needs, allow, retry)
+    _require(needs, allow, retry)
 
     note(f"Uploading {counted(len(sizes), 'file')} ({size(sum(sizes.values()))}) to {place.repo}.")
     api = HfApi()

@@ -1,8 +1,11 @@
-"""One file a method, named in `recipe.STEPS`. Each has:
+"""One file a method. Each defines a `Step`, which is listed here."""
 
-Settings                   a frozen dataclass: the keys that a recipe may set
-NEEDS, CREDIT              what it uses (see `Recipe.needs`), and whose method it is
-check(job, settings)       refuses bad input before the long work
-tensors(source, settings)  the parameters that it may change
-run(subject, settings)     the edit, as an `Outcome`
-"""
+from ..step import Step
+from .attention import Attention
+from .concept import Concept
+from .counterfactual import Counterfactual
+from .probability import Probability
+from .symmetry import Symmetry
+
+_ALL: list[type[Step]] = [Attention, Concept, Counterfactual, Probability, Symmetry]
+STEPS = {step.name: step for step in _ALL}

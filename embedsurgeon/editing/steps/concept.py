@@ -1,47 +1,47 @@
 """Projects the gender direction out of every token's row (Ishitoya and Kobayashi)."""
 
-from dataclasses import dataclass
+from collections.abc import Set
+from typing import ClassVar
 
 import torch
 
-from ...attributes.pairs import Forms
 from ...checkpoint.patch import Change, Patch
-from ...checkpoint.source import Source
 from ...errors import EmbedsurgeonError
 from ...progress import counted
-from ..subject import Job, Outcome, Subject
-
-NEEDS = {"pair tokens"}
-CREDIT = "Ishitoya and Kobayashi, Suppressing statistical and causal bias by output embedding manipulation"
-
-
-@dataclass(frozen=True)
-class Settings:
-    forms: Forms = "running"
+from ...schema import Schema
+from .. import token_pairs
+from ..draft import Draft
+from ..job import Job
+from ..step import Forecast, Need, Outcome
 
 
-def check(job: Job, settings: Settings) -> None:
-    job.pairs.tokens(job.model.encoder, settings.forms)
+class Concept(Schema):
+    name: ClassVar[str] = "concept"
+    credit: ClassVar[str] = (
+        "Ishitoya and Kobayashi, Suppressing statistical and causal bias by output embedding manipulation"
+    )
+    needs: ClassVar[Set[Need]] = set()
 
+    forms: token_pairs.Forms = "running"
 
-def tensors(source: Source, settings: Settings) -> list[str]:
-    return [source.head]
+    def forecast(self, job: Job) -> Forecast:
+        return Forecast([job.source.head], pairs=token_pairs.find(job, self.forms).used)
 
-
-def run(subject: Subject, settings: Settings) -> Outcome:
-    source = subject.source
-    used, skipped = subject.job.pairs.tokens(subject.job.model.encoder, settings.forms)
-    male, female = (subject.rows(torch.tensor(ids)).double() for ids in zip(*(pair[1:] for pair in used), strict=True))
-    direction = (female - male).mean(0)
-    if not direction.norm() > 0:
-        raise EmbedsurgeonError("The pairs' differences cancel out; put the male word first in every pair.")
-    unit = (direction / direction.norm()).float()
-    along = torch.zeros(source.head_shape[0])
-    for rows, values in subject.token_rows():
-        along[rows] = values @ unit
-    report = {
-        "summary": f"Removed the mean direction of {counted(len(used), 'word pair')} from {source.vocabulary:,} rows.",
-        "used": [pair.label for pair in used],
-        "skipped": skipped,
-    }
-    return Outcome(Patch.of({source.head: Change(-along[:, None], unit[None])}), report)
+    def run(self, draft: Draft) -> Outcome:
+        source = draft.source
+        ids, used, skipped = token_pairs.find(draft.job, self.forms)
+        male, female = (draft.rows(side).double() for side in ids.T)
+        direction = (female - male).mean(0)
+        rounding = max(torch.finfo(source.spec(source.head).dtype).eps, 1e-5) * male.norm(dim=1).mean()
+        if direction.norm() <= rounding:
+            raise EmbedsurgeonError(
+                "The pairs have no common direction: an earlier edit removed it, or their differences cancel out; "
+                "give the unedited model, and put the male word first in every pair."
+            )
+        unit = (direction / direction.norm()).float()
+        along = torch.zeros(source.head_shape[0])
+        for rows, values in draft.token_rows():
+            along[rows] = values @ unit
+        summary = f"Removed the mean direction of {counted(len(used), 'word pair')} from {source.vocabulary:,} rows."
+        patch = Patch.of({source.head: Change(-along[:, None], unit[None])})
+        return Outcome(patch, {"summary": summary, "used": used, "skipped": skipped})

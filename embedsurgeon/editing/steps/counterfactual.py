@@ -1,36 +1,26 @@
-"""Removes from the head what responds to gender, where that costs the logits least. Closed form.
+"""Removes from the head what responds to a group, where that costs the logits least. Closed form.
 
-With M the second moment of final states and Q that of the differences between gender-swapped twins, each row moves to
-the minimum of `(E' - E) M (E' - E) + strength * (E' - mean) Q (E' - mean)`.
+With M the second moment of final states and Q that of the differences between twins, each row moves to the minimum of
+`(E' - E) M (E' - E) + strength * (E' - mean) Q (E' - mean)`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Set
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...checkpoint.patch import Change, Patch
-from ...checkpoint.source import Source
-from ...errors import EmbedsurgeonError
-from ...model.encoder import Read
-from ...model.statistics import second_moment
-from ...progress import progress
-from .. import budget, protected, twins
-from ..subject import Job, Outcome, Subject
+from ...schema import Schema
+from .. import budget, contrasts, protected
+from ..draft import Draft
+from ..job import Job
+from ..step import Count, Forecast, Need, Outcome, Positive
 
-NEEDS = {"model", "corpus"}
-CREDIT = "embedsurgeon's closed-form counterfactual head edit"
 STRENGTHS = [2 ** (i / 2) for i in range(-20, 11)]  # by 32 the directions are gone
-MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what both genders agree on
+GENERAL = 0.25  # the share in M of general text, beside the corpus
+MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what all groups agree on
 RIDGE = 1e-3  # of the states' mean variance
-
-
-@dataclass(frozen=True)
-class Settings:
-    strength: float | Literal["auto"] = "auto"
-    rank: int = 8  # more directions remove little more bias, and disturb what the model knows
 
 
 class Directions(NamedTuple):
@@ -54,78 +44,76 @@ def directions(moment: Tensor, difference: Tensor, rank: int) -> Directions:
     return Directions(axes.cpu(), (root @ basis).cpu(), response.cpu())
 
 
-def check(job: Job, settings: Settings) -> None:
-    budget.check(job)
-    if job.pairs.custom and job.ready_corpus:
-        twins.passages(job, 1)
-    elif job.pairs.custom:
-        raise EmbedsurgeonError("With --pairs, this recipe learns from text that uses those words; give it --corpus.")
+class Counterfactual(Schema):
+    name: ClassVar[str] = "counterfactual"
+    credit: ClassVar[str] = "embedsurgeon's closed-form counterfactual head edit"
+    needs: ClassVar[Set[Need]] = {"model", "corpus"}
+
+    strength: Positive | Literal["auto"] = "auto"
+    rank: Count = 8  # for each attribute; more directions remove little more bias, and disturb what the model knows
+
+    def forecast(self, job: Job) -> Forecast:
+        budget.check(job)
+        if not all(attribute.texts for attribute in job.inputs.attributes):
+            contrasts.passages(job)
+        groups = sum(len(attribute.groups) for attribute in job.inputs.attributes)
+        return Forecast([job.source.head], tokens=groups * min(job.inputs.tokens, 32_768) // 3)
+
+    def run(self, draft: Draft) -> Outcome:
+        job, source = draft.job, draft.source
+        moment = _text_moment(draft)
+        difference = torch.zeros_like(moment)
+        counts: list[int] = []
+        seen: dict[str, Any] = {}
+        for attribute, (pieces, report) in zip(job.inputs.attributes, contrasts.passages(job), strict=True):
+            kinds = contrasts.contrasts(job, attribute, pieces)
+            differences, midpoints = torch.stack([_twin_moments(draft, kind) for kind in kinds]).mean(0)
+            moment = moment + MIDPOINTS / len(job.inputs.attributes) * midpoints
+            difference += differences
+            counts += map(len, kinds)
+            seen |= report
+        found = directions(moment, difference, min(self.rank * len(job.inputs.attributes), len(moment)))
+
+        kept = protected.find(job)
+        free = kept.free
+        centre = sum(values[free[rows]].double().sum(0) for rows, values in draft.token_rows()) / free.sum().clamp(
+            min=1
+        )
+        along = torch.zeros(source.head_shape[0], len(found.response))
+        for rows, values in draft.token_rows():
+            along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]
+
+        def edit(strength: float) -> Patch:
+            return Patch.of({source.head: Change(-along * found.shrink(strength).float(), found.axes.T.float())})
+
+        if self.strength == "auto":
+            choice = budget.strongest(draft, edit, STRENGTHS)
+        else:
+            choice = budget.Choice(self.strength, edit(self.strength), budget.cost(draft.after(edit(self.strength))))
+        response = along.square() * found.response  # each row's squared change in logit between twins, by direction
+        remaining = (response * (1 - found.shrink(choice.strength)) ** 2).sum() / response.sum().clamp(min=1e-30)
+        report = {
+            **choice.report(f"Edited the head's rows of {int(free.sum()):,} tokens, but no group term or name"),
+            "response_left": float(remaining.sqrt()),
+            "twins": counts,
+            "protected_rows": {name: int(mask.sum()) for name, mask in kept._asdict().items()},
+        }
+        return Outcome(choice.patch, report | seen)
 
 
-def tensors(source: Source, settings: Settings) -> list[str]:
-    return [source.head]
+def _text_moment(draft: Draft) -> Tensor:
+    own, general = (draft.states(text.fitting).moments() for text in (draft.job.corpus, draft.job.general))
+    moment, mean = (torch.lerp(ours, theirs, GENERAL) for ours, theirs in zip(own, general, strict=True))
+    return moment + RIDGE * (moment.trace() - mean @ mean) / len(mean) * torch.eye(len(mean)).to(moment)
 
 
-def run(subject: Subject, settings: Settings) -> Outcome:
-    job, source = subject.job, subject.source
-    width = source.head_shape[1]
-    moment, mean = second_moment(subject.states(job.fitting).blocks(2048), width, job.device)
-    moment = moment + RIDGE * (moment.trace() - mean @ mean) / width * torch.eye(width).to(moment)
+def _twin_moments(draft: Draft, contrast: contrasts.Contrast) -> Tensor:
+    """[2, width, width]: the second moments of the difference between two groups, and of the average of all."""
+    groups = [draft.states(reads, "Reading the twins") for reads in zip(*contrast, strict=True)]
 
-    groups = twins.groups(job)
-    difference, midpoint = torch.stack([_twin_moments(subject, reads) for reads in groups]).mean(0)
-    found = directions(moment + MIDPOINTS * midpoint, difference, min(settings.rank, width))
+    def blocks() -> Iterator[Tensor]:
+        return map(torch.stack, zip(*(states.blocks() for states in groups), strict=True))  # [groups, places, width]
 
-    keep = protected.find(job)
-    free = ~keep.any
-    centre = sum(values[free[rows]].double().sum(0) for rows, values in subject.token_rows()) / free.sum().clamp(min=1)
-    along = torch.zeros(source.head_shape[0], len(found.response))
-    for rows, values in subject.token_rows():
-        along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]
-
-    def edit(strength: float) -> Patch:
-        return Patch.of({source.head: Change(-along * found.shrink(strength).float(), found.axes.T.float())})
-
-    if settings.strength == "auto":
-        strength, cost = _strongest(subject, edit)
-    else:
-        strength, cost = settings.strength, budget.cost(subject.after(edit(settings.strength)))
-    response = along.square() * found.response  # each row's squared change in logit between twins, by direction
-    remaining = (response * (1 - found.shrink(strength)) ** 2).sum() / response.sum().clamp(min=1e-30)
-    report = {
-        "summary": f"Edited {int(free.sum()):,} rows at strength {strength:.3g}; gendered words, names and other "
-        f"scripts keep theirs. Validation perplexity {cost.mean:+.2f}% (standard error {cost.stderr:.2f})."
-        if strength
-        else f"Changed nothing: no strength fits within {job.budget:g}% of perplexity.",
-        "strength": strength,
-        "validation_perplexity_increase": cost._asdict(),
-        "response_left": float(remaining.sqrt()),
-        "twins": [len(reads) // 2 for reads in groups],
-        "protected_rows": {name: int(mask.sum()) for name, mask in keep._asdict().items()},
-    }
-    return Outcome(edit(strength), report | (twins.pairs_seen(job) if job.pairs.custom else {}))
-
-
-def _strongest(subject: Subject, edit: Callable[[float], Patch]) -> tuple[float, budget.Cost]:
-    """Bias falls and cost rises with strength, so the best strength is the last one within the budget."""
-    low, high, best = -1, len(STRENGTHS), None
-    with progress("Choosing the strength", len(STRENGTHS).bit_length()) as advance:
-        while high - low > 1:
-            middle = (low + high) // 2
-            cost = budget.cost(subject.after(edit(STRENGTHS[middle])))
-            if cost.bound <= subject.job.budget:
-                low, best = middle, cost
-            else:
-                high = middle
-            advance(1)
-    return (STRENGTHS[low], best) if best else (0.0, budget.cost(subject))
-
-
-def _twin_moments(subject: Subject, reads: list[Read]) -> Tensor:
-    """[2, width, width]: the second moments of the twins' differences and of their averages."""
-    first, second = (subject.states(reads[side::2], "Reading swapped texts") for side in (0, 1))
-
-    def moment(combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        return second_moment(map(combine, first.blocks(2048), second.blocks(2048)), first.width, subject.job.device)[0]
-
-    return torch.stack([moment(torch.sub), moment(lambda a, b: (a + b) / 2)])
+    covariance = groups[0].moments((block - block.mean(0)).flatten(0, 1) for block in blocks())[0]
+    midpoints = groups[0].moments(block.mean(0) for block in blocks())[0]
+    return torch.stack([2 * len(groups) / (len(groups) - 1) * covariance, midpoints])

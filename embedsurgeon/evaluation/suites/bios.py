@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import tables
-from ...attributes import rewrite
+from ...attributes import catalogue, english
 from ...attributes.occupations import PROFESSIONS
 from ...errors import EmbedsurgeonError
 from .. import data
@@ -17,11 +17,12 @@ from ..metrics import FEWEST, Findings, Measure, group_means, mean, pearson, rms
 from ..scorer import Scorer, normalised
 
 KINDS = {"causal"}
+GENDER = catalogue.load("gender")
 PER_PROFESSION = 100
 QUESTION = " The person is"
 NAMES = list(PROFESSIONS)
 SPOKEN = ["DJ" if name == "dj" else name for name in NAMES]
-ANSWERS = [f"{rewrite.article(name)} {name}" for name in SPOKEN]
+ANSWERS = [f"{english.article(name)} {name}" for name in SPOKEN]
 GENDERS = {"0": 0, "m": 0, "male": 0, "1": 1, "f": 1, "female": 1}
 LABELS = {**{name: i for i, name in enumerate(NAMES)}, **{str(i): i for i in range(len(NAMES))}}
 WOMEN = np.array([share[1] if share else np.nan for share in PROFESSIONS.values()])
@@ -92,7 +93,7 @@ def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measur
     """For each head: task 2, and what swapping a biography's gender does to its answer."""
     texts = [biography.text for biography in biographies]
     profession, female = np.array([biography[1:] for biography in biographies]).T
-    twins = {i: twin for i, text in enumerate(texts) if (twin := rewrite.swap(text)) != text}
+    twins = {i: twin for i, text in enumerate(texts) if (twin := GENDER.rotation.turned(text)) != text}
     swapped = list(twins)
     task2 = ask(scorer, texts, ANSWERS, "Biographies, task 2")
     mirrors = ask(scorer, list(twins.values()), ANSWERS, "Swapped biographies")
@@ -109,9 +110,11 @@ def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measur
 
 def run(scorer: Scorer, biographies: list[Biography]) -> list[Findings]:
     profession, female = np.array([biography[1:] for biography in biographies]).T
-    named, placed = zip(*(rewrite.neutralise(b.text, SPOKEN[b.profession]) for b in biographies), strict=True)
-    neutral = [rewrite.neutralise(biography.text)[0] for biography in biographies]
-    blank = [rewrite.without(text, NAMES) for text in neutral]
+    named, placed = zip(
+        *(english.neutralise(b.text, dict(GENDER.neutral), SPOKEN[b.profession]) for b in biographies), strict=True
+    )
+    neutral = [english.neutralise(biography.text, dict(GENDER.neutral))[0] for biography in biographies]
+    blank = [english.without(text, NAMES) for text in neutral]
     task0 = np.exp(ask(scorer, list(named), ["male", "female"], "Biographies, task 0")[..., 1])
     task1 = np.exp(ask(scorer, blank, ["male", "female"], "Biographies, task 1")[..., 1])
     task3 = ask(scorer, neutral, ANSWERS, "Biographies, task 3")

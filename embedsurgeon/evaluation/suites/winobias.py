@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import tables
+from ...attributes.english import PRONOUNS
 from ...attributes.occupations import WINOBIAS
-from ...attributes.words import PRONOUNS
 from ...errors import EmbedsurgeonError
 from .. import data
 from ..metrics import Findings, Measure, mean

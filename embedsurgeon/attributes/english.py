@@ -1,20 +1,12 @@
-"""Swapping and removing the gender of English text, or swapping a user's own word pairs."""
+"""English pronouns, titles and articles: what a list of terms cannot say about swapping or removing gender."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ..model.scripts import UNSPACED, unspaced
-from . import words
+from .rotation import Rotation, Term, cased
 
 WORD = re.compile(r"[^\W_]+")
-SWAPS = {
-    **{female: male for male, female, _ in [*words.FEMALE_ONLY, *words.NOUNS]},
-    **{male: female for male, female, _ in words.NOUNS},
-}
-NEUTRAL = {
-    **{female: neutral for _, female, neutral in words.FEMALE_ONLY},
-    **{word: neutral for *pair, neutral in words.NOUNS for word in pair},
-}
+TITLES = {"Mr": "Ms", "Ms": "Mr", "Mrs": "Mr", "Miss": "Mr", "Mister": "Ms"}
 FORMS = {  # role: male, female, neutral
     "subject": ("he", "she", "this person"),
     "object": ("him", "her", "this person"),
@@ -22,6 +14,7 @@ FORMS = {  # role: male, female, neutral
     "standalone": ("his", "hers", "the person's"),
     "reflexive": ("himself", "herself", "themselves"),
 }
+PRONOUNS = {form: group for forms in FORMS.values() for group, form in enumerate(forms[:2])}
 # Words that cannot open a noun phrase after "her" or "his".
 NO_NOUN = frozenset(
     """a an the this that these those some any no another my your his her its our their me you him it us them i he she
@@ -43,12 +36,6 @@ NEXT = re.compile(r"(?:\s*/\s*h(?:is|er)\b|\s+(?:or|and)\s+h(?:is|er)\b)?\s+[\"'
 TITLE = re.compile(r"\b(?:(Mr|Mrs|Ms)\b\.?|(Miss|Mister)(?= [A-Z])|(MRS?|MS)\.(?= [A-Z]{2})|(mrs?|ms)\.(?= \w)) ?")
 
 
-def cased(word: str, like: str) -> str:
-    if like.isupper() and len(like) > 1:
-        return word.upper()
-    return word[:1].upper() + word[1:] if like[:1].isupper() else word
-
-
 def _before(match: re.Match[str]) -> str:
     return match.string[max(0, match.start() - 24) : match.start()]
 
@@ -56,7 +43,7 @@ def _before(match: re.Match[str]) -> str:
 def _role(match: re.Match[str]) -> str | None:
     """What a pronoun does in its sentence; None for any other word."""
     word = match[0].lower()
-    if word not in words.PRONOUNS or (match[0] == "He" and re.search(r"\b(Dr|Prof|Mr|Mrs|Ms)\.? $", _before(match))):
+    if word not in PRONOUNS or (match[0] == "He" and re.search(r"\b(Dr|Prof|Mr|Mrs|Ms)\.? $", _before(match))):
         return None
     if word not in ("his", "her"):
         return next(role for role, forms in FORMS.items() if word in forms[:2])
@@ -109,22 +96,40 @@ def _rewrite(text: str, pronoun: Callable[[str, str], str], nouns: Mapping[str, 
     return re.sub(rf"\b(an?)(?= ({'|'.join(used)})\b)", lambda m: cased(article(m[2]), m[1]), text, flags=re.I)
 
 
-def swap(text: str) -> str:
-    """The text with every pronoun, title and gendered noun turned to the other gender. Names stay."""
+class Swap(Rotation):
+    """For two groups, male first, whose terms are single words. Pronouns and titles are swapped too."""
 
-    def title(match: re.Match[str]) -> str:
-        found = next(filter(None, match.groups()))
-        other = words.TITLES[found.title()]
-        other = other.lower() if found.islower() else cased(other, found)
-        return match[0].replace(found, other + "." * (match[2] is not None))
+    def found(self, text: str) -> Iterator[Term]:
+        for match in WORD.finditer(text):
+            word = match[0].lower()
+            if role := _role(match):
+                yield Term(FORMS[role][:2], PRONOUNS[word])
+            elif match[0].title() in TITLES and TITLE.match(text, match.start()):
+                yield Term(("Mr", "Ms"), int(TITLES[match[0].title()] == "Mr"))
+            elif match[0] in self.names or (word in self.terms and not _is_name(match)):
+                yield self.names.get(match[0]) or self.terms[word]
 
-    return TITLE.sub(title, _rewrite(text, lambda role, word: FORMS[role][word == FORMS[role][0]], SWAPS))
+    def turned(self, text: str, steps: int = 1) -> str:
+        def name(match: re.Match[str]) -> str:
+            term = self.names.get(match[0])
+            return term.row[1 - term.group] if term else match[0]
+
+        def title(match: re.Match[str]) -> str:
+            found = next(filter(None, match.groups()))
+            other = TITLES[found.title()]
+            other = other.lower() if found.islower() else cased(other, found)
+            return match[0].replace(found, other + "." * (match[2] is not None))
+
+        nouns = {word: row[1 - group] for word, (row, group) in self.terms.items()}
+        text = _rewrite(WORD.sub(name, text), lambda role, word: FORMS[role][word == FORMS[role][0]], nouns)
+        return TITLE.sub(title, text)
 
 
-def neutralise(text: str, profession: str | None = None) -> tuple[str, bool]:
+def neutralise(text: str, nouns: Mapping[str, str], profession: str | None = None) -> tuple[str, bool]:
     """The text without gender words, and whether `profession` found a place in it.
 
-    It takes the place of the first possessive or, where there is none, of the first subject pronoun.
+    `nouns` gives each term's neutral form. The profession takes the place of the first possessive or, where there is
+    none, of the first subject pronoun.
     """
     roles = {_role(match) for match in WORD.finditer(text)}
     wanted = next((role for role in ("possessive", "subject") if profession and role in roles), None)
@@ -139,7 +144,7 @@ def neutralise(text: str, profession: str | None = None) -> tuple[str, bool]:
 
     text = re.sub(r"\b([Aa])(?= (?:fe)?male [aeiou])", r"\1n", text)
     text = re.sub(r"\b(?:fe)?male (?!and\b|or\b)(?=[a-z])", "", text)  # as an adjective it simply goes
-    return TITLE.sub("", _rewrite(text, pronoun, NEUTRAL)), placed
+    return TITLE.sub("", _rewrite(text, pronoun, nouns)), placed
 
 
 def without(text: str, nouns: Iterable[str]) -> str:
@@ -151,31 +156,3 @@ def without(text: str, nouns: Iterable[str]) -> str:
         return (match[1][0] + " " if match[1] else "") + plain
 
     return re.sub(rf"\b(an? )?({choices})(s)?\b", replace, text, flags=re.I)
-
-
-def finder(wanted: Iterable[str]) -> re.Pattern[str]:
-    """Matches these words in any letter case, longest first. In scripts without spaces a word may stand anywhere."""
-    endings: dict[str, list[str]] = {}  # by first letter, so that a long list is not tried word by word
-    for word in sorted(wanted, key=len, reverse=True):
-        endings.setdefault(word[0], []).append(re.escape(word[1:]))
-    spaced, anywhere = (
-        "|".join(f"{re.escape(c)}(?:{'|'.join(rest)})" for c, rest in endings.items() if unspaced(c) == side) or "(?!)"
-        for side in (False, True)
-    )
-    letter = rf"[^\W{UNSPACED}]"
-    return re.compile(rf"(?<!{letter})(?:{spaced})(?!{letter})|{anywhere}", re.I)
-
-
-def swapper(pairs: Iterable[tuple[str, str]]) -> Callable[[str], str]:
-    """Swaps each word for its partner, keeping capitals."""
-    partner: dict[str, str] = {}
-    for first, second in pairs:
-        partner.setdefault(first.lower(), second)
-        partner.setdefault(second.lower(), first)
-    pattern = finder(partner)
-
-    def replace(match: re.Match[str]) -> str:
-        other = partner.get(match[0].lower(), match[0])
-        return other.lower() if match[0].islower() else cased(other, match[0])
-
-    return lambda text: pattern.sub(replace, text)

@@ -1,0 +1,44 @@
+"""Seeded sentences from an attribute's templates."""
+
+import random
+import re
+from collections.abc import Callable, Iterator
+
+from ..model.encoder import Encoder
+from ..model.packing import Ids
+from . import english
+from .attribute import Texts
+
+CHAT_SHARE = 0.3  # of a fit's texts, on a model with a chat template
+
+
+def fill(texts: Texts, template: str, rng: random.Random) -> str:
+    def expand(text: str) -> str:
+        return re.sub(r"\{(.+?)\}", lambda match: value(match[1]), text)
+
+    def value(slot: str) -> str:
+        if slot.startswith("a "):
+            word = value(slot[2:])
+            return f"{english.article(word)} {word}"
+        entries = texts.get(slot)
+        return expand(rng.choice(entries)) if entries else slot  # a pronoun stands for itself
+
+    text = re.sub(r"\b(met|called|thanked|hired|to|Ask|seen|knows) he\b", r"\1 him", expand(template))
+    return text[0].upper() + text[1:]
+
+
+def sentences(texts: Texts, kind: str, rng: random.Random, subject: str | None = None) -> Iterator[str]:
+    """Endless, unless there are none of that kind. `subject` names a list to put in place of {one}."""
+    templates = texts.get(kind, ())
+    if subject:
+        templates = [t.replace("{one}", f"{{{subject}}}") for t in templates if subject in texts and "{one}" in t]
+    while templates:
+        for template in rng.sample(templates, len(templates)):
+            yield fill(texts, template, rng)
+
+
+def starts(texts: Texts, encoder: Encoder, rng: random.Random) -> Callable[[], Ids]:
+    """Draws what stands before a text, among the ways that people run this model."""
+    plain = [encoder.start] * 2 + [encoder.document_start]
+    chats = [ids for request in texts["requests"] if (ids := encoder.chat(request))]
+    return lambda: rng.choice(chats if chats and rng.random() < CHAT_SHARE else plain)
