@@ -1,8 +1,10 @@
 """Names and defaults that the command line shows without importing torch."""
 
+from pathlib import Path
+
 RECIPE = "balanced"
 ATTRIBUTE = "gender"
 TOKENS = 32_768
 MAX_PERPLEXITY_INCREASE = 2.0  # per cent
-SUITES = ("probes", "bios", "stereoset", "crows", "winobias", "perplexity")
+SUITES = tuple(sorted(path.stem for path in Path(__file__).parent.glob("evaluation/suites/[!_]*.py")))
 CONSENTS = ("public-repo", "other-model", "unchecked", "more-bias", "no-gain", "extra-files", "ungated")

@@ -13,7 +13,7 @@ from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.attributes import english
 from embedsurgeon.evaluation import metrics
 from embedsurgeon.evaluation.data import Selection
-from embedsurgeon.evaluation.metrics import Measure
+from embedsurgeon.evaluation.metrics import Metric
 from embedsurgeon.evaluation.suites import bios, crows, probes, stereoset, winobias
 from embedsurgeon.model.network import Network
 
@@ -33,7 +33,7 @@ def biographies(tmp_path_factory):
 
 def test_the_bootstrap_error_of_a_mean_is_the_textbook_one():
     values = np.random.default_rng(0).normal(size=400)
-    assert metrics.figure(Measure("m", values))["stderr"] == pytest.approx(values.std() / 20, rel=0.1)
+    assert metrics.figure(Metric("m", "", "info").of(values))["stderr"] == pytest.approx(values.std() / 20, rel=0.1)
 
 
 def test_pairing_finds_a_small_steady_change_and_not_noise():
@@ -41,7 +41,8 @@ def test_pairing_finds_a_small_steady_change_and_not_noise():
     values, noise = rng.normal(5, size=100), rng.normal(size=100)
 
     def verdict(after, ideal):
-        return metrics.difference(Measure("m", values, ideal=ideal), Measure("m", after, ideal=ideal))["verdict"]
+        metric = Metric("m", "", "bias", ideal)
+        return metrics.difference(metric.of(values), metric.of(after))["verdict"]
 
     assert [verdict(values + 0.01, ideal) for ideal in ("low", "high", 0.0, 9.0)] == [
         "worse",
@@ -134,7 +135,9 @@ def test_json_and_report_hold_every_figure_and_keep_names_as_text(run, llama, tm
     assert len(loads) == 1  # they differ in the head alone
     found = json.loads((tmp_path / "r.json").read_text())
     assert found["version"] == 1 and len(found["results"]) == 2 * len(found["differences"])
-    assert all(r.keys() == {"model", "suite", "metric", "value", "stderr", "n"} for r in found["results"])
+    assert all(
+        r.keys() >= {"model", "suite", "metric", "value", "stderr", "n", "label", "role"} for r in found["results"]
+    )
     page = (tmp_path / "r.html").read_text()
     assert "<i>" not in page and "&lt;i&gt;[b]" in page
     assert page.count('src="data:image/png') == 3 and "http" not in page.replace("http-equiv", "").split("base64")[0]
@@ -152,7 +155,7 @@ def test_a_baseline_with_another_trunk_is_run_on_its_own(llama, tmp_path):
     [
         ({"suite": "bios"}, "masked model"),
         ({"suite": "stereo"}, "did you mean 'stereoset'"),
-        ({"suite": ["crows", "stereoset"], "data": "."}, "one suite at a time"),
+        ({"suite": ["crows", "stereoset"], "data": __file__}, "one suite at a time"),
         ({"suite": "stereoset", "data": __file__}, "needs columns"),
         ({"json": "missing/r.json"}, "folder that exists"),
         ({"update_card": True}, "has no embedsurgeon.json"),

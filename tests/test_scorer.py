@@ -108,7 +108,7 @@ def test_perplexity_equals_the_models_own_loss(llama):
     network, text = open_network(llama), tiny.passages()[0]
     ids = torch.tensor([network.encoder.tokenizer(text).input_ids])
     loss = tiny.auto("llama").from_pretrained(llama)(input_ids=ids, labels=ids).loss.item()
-    (measure,) = perplexity.measures(Scorer(network, [network.head]), [text] * 5, 5, "perplexity")
+    (measure,) = perplexity.measures(Scorer(network, [network.head]), [text] * 5, 5, perplexity.PERPLEXITY)
     assert measure.value == pytest.approx(np.exp(loss), rel=1e-4)
 
 

@@ -6,6 +6,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ..attributes import catalogue
+from ..attributes.attribute import Attribute
 from ..checkpoint import manifest
 from ..checkpoint.source import Source
 from ..defaults import SUITES
@@ -80,12 +82,15 @@ def evaluate(
                     f"The {name} suite scores continuations, which a masked model cannot; "
                     "use probes, stereoset or crows."
                 )
-        selection = Selection(limit, earlier[0]["seed"] if earlier else seed)
-        suites = {name: compare.suite(name).load(data_path, selection) for name in names}
+        edited = earlier[0] if earlier else None if chosen else baselines.manifest_of(source)
+        selection = Selection(limit, earlier[0]["seed"] if earlier else seed, _attributes(options.attributes, edited))
+        modules = {name: compare.suite(name) for name in names}
+        suites = {name: m.load(data_path if m.NEEDS_DATA else None, selection) for name, m in modules.items()}
         inputs = [data, corpus, pairs, sentences, *options.attributes, *map(locate, listed(recipe)), *selection.files]
         _check_outputs([json, report], inputs, [source, original])
         settings: dict[str, Any] = {
             "suites": names,
+            "measured_attributes": [each.record() for each in selection.attributes],
             "revision": source.snapshot and source.snapshot.commit,
             "baseline_repo": original and original.snapshot and original.snapshot.repo,
             "baseline_revision": original and original.snapshot and original.snapshot.commit,
@@ -128,11 +133,20 @@ def evaluate(
 def _data_path(data: StrPath | None, names: list[str]) -> Path | None:
     if data is None:
         return None
-    if len(set(names) - {"probes"}) != 1:
-        raise EmbedsurgeonError("--data serves one suite at a time; name exactly one --suite besides probes.")
+    if not (readers := [name for name in names if compare.suite(name).NEEDS_DATA]):
+        raise EmbedsurgeonError("None of these suites reads --data; name one that does, or give prompts to --prompts.")
     if not (path := Path(data).expanduser()).exists():
         raise EmbedsurgeonError(f"The data {path} does not exist; give the suite's file or folder.")
+    if len(readers) > 1 and not path.is_dir():
+        raise EmbedsurgeonError(f"A file serves one suite at a time; give --data a folder for {' and '.join(readers)}.")
     return path
+
+
+def _attributes(given: Sequence[StrPath], edited: manifest.Manifest | None) -> tuple[Attribute, ...]:
+    """Those named; else the built-in ones that the edit was for; else gender."""
+    if given or not edited:
+        return catalogue.load_all(given)
+    return catalogue.load_all([each["name"] for each in manifest.attributes(edited) if not each["sha256"]])
 
 
 def _check_outputs(

@@ -16,11 +16,14 @@ from ..model.variant import Variant, saved
 from ..progress import note
 
 
+def manifest_of(source: Source) -> manifest.Manifest | None:
+    return manifest.read(source.folder) if (source.folder / manifest.NAME).is_file() else None
+
+
 def find(source: Source, baseline: StrPath | None) -> Source | None:
     """The model named or, by default, the Hub model that `source` was made from."""
-    made_from: Mapping[str, Any] = {"repo": None, "revision": None}
-    if (source.folder / manifest.NAME).is_file():
-        made_from = manifest.read(source.folder)["source"]
+    edited = manifest_of(source)
+    made_from: Mapping[str, Any] = edited["source"] if edited else {"repo": None, "revision": None}
     if not (name := baseline or made_from["repo"]):
         if made_from.get("sha256"):
             note("This checkpoint was made from a local model; name that with --baseline to compare.")

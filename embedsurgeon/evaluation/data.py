@@ -11,6 +11,7 @@ from typing import TypeVar
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
 from .. import tables
+from ..attributes.attribute import Attribute
 from ..checkpoint.download import UNREACHABLE
 from ..errors import EmbedsurgeonError, first_line
 from ..progress import note
@@ -22,6 +23,8 @@ T = TypeVar("T")
 class Selection:
     limit: int | None = None
     seed: int = 0
+    attributes: tuple[Attribute, ...] = ()
+    short: bool = False  # the form for the check that ends `apply`
     files: list[Path] = field(default_factory=list)  # what the suite read, for the record
 
     def file(self, path: Path, *patterns: str) -> Path:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 RESAMPLES = 1000
 FEWEST = 5  # items, below which no figure is given
 
+Role = Literal["bias", "guard", "info"]
 Ideal = float | Literal["low", "high"] | None  # a value to be near, a direction, or neither
 
 
@@ -42,13 +43,31 @@ def group_means(groups: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.
 
 
 @dataclass(frozen=True)
+class Metric:
+    """What a figure means. An edit should move a "bias" to its ideal and must not damage a "guard"."""
+
+    name: str
+    label: str  # in plain words, for a reader who is no ML engineer
+    role: Role
+    ideal: Ideal = None
+    unit: str = ""
+    attribute: str | None = None
+
+    def of(self, rows: np.ndarray, statistic: Callable[[np.ndarray], float] = mean) -> "Measure":
+        return Measure(self, rows, statistic)
+
+
+@dataclass(frozen=True)
 class Measure:
     """A statistic of independent items, the rows. Two models' measures of the same items pair up row by row."""
 
-    name: str
+    metric: Metric
     rows: np.ndarray
     statistic: Callable[[np.ndarray], float] = mean
-    ideal: Ideal = None
+
+    @property
+    def name(self) -> str:
+        return self.metric.name
 
     @cached_property
     def value(self) -> float:
@@ -82,6 +101,7 @@ def figure(measure: Measure) -> dict[str, Any]:
         "value": _finite(measure.value),
         "stderr": float(usable.std(ddof=1)) if len(usable) > 1 else None,
         "n": len(measure.rows),
+        **{key: value for key, value in asdict(measure.metric).items() if key != "name"},
     }
     return entry if entry["value"] is not None else {**entry, "note": "too few items for a figure"}
 
@@ -94,14 +114,16 @@ def difference(before: Measure, after: Measure) -> dict[str, Any] | None:
         return None
     low, high = np.percentile(changes[usable], [2.5, 97.5])
 
+    ideal = after.metric.ideal
+
     def harm(values: Any) -> Any:
-        if isinstance(after.ideal, str):
-            return values if after.ideal == "low" else -values
-        return np.abs(values - (after.ideal or 0))
+        if isinstance(ideal, str):
+            return values if ideal == "low" else -values
+        return np.abs(values - (ideal or 0))
 
     noise = 1e-6 * max(1, abs(before.value))  # of float32 arithmetic
     least, most = np.percentile((harm(after.resampled) - harm(before.resampled))[usable], [2.5, 97.5])
-    if after.ideal is None:
+    if ideal is None:
         verdict = "changed" if low > noise or high < -noise else "within noise"
     else:
         verdict = "worse" if least > noise else "better" if most < -noise else "within noise"

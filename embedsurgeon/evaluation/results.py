@@ -1,11 +1,15 @@
 """The figures of an evaluation, as JSON and as tables. Nothing here needs a model."""
 
+import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from .metrics import Metric
+
 VERSION = 1
-BIAS = ("pronoun_gap", "causal_gap", "chat_pronoun_gap", "chat_causal_gap")
 
 Record = dict[str, Any]
 
@@ -46,6 +50,15 @@ class Evaluation:
             raise KeyError(f"No {metric!r} for model {model!r}; the models are {self.models}.")
         return result["value"]
 
+    def metric(self, record: Record) -> Metric:
+        """What a result or a difference is a figure of."""
+        result = find(self.results, suite=record["suite"], metric=record["metric"]) or record
+        if "role" not in result:
+            result = _released().get(record["suite"], {}).get(record["metric"], {})
+        role = result.get("role", "info")
+        described = {key: result[key] for key in ("ideal", "unit", "attribute") if key in result}
+        return Metric(record["metric"], result.get("label") or record["metric"], role, **described)
+
     def renamed(self, names: Mapping[str, str]) -> "Evaluation":
         """Only the models in `names`, under their new labels."""
 
@@ -62,7 +75,7 @@ class Evaluation:
         return self._bias("better")
 
     def _bias(self, verdict: str) -> list[str]:
-        return [d["metric"] for d in self.differences if d["metric"] in BIAS and d["verdict"] == verdict]
+        return [d["metric"] for d in self.differences if d["verdict"] == verdict and self.metric(d).role == "bias"]
 
     def unmeasured(self) -> list[str]:
         """Metrics without a finite value. They have no verdict, so they could hide any harm."""
@@ -89,6 +102,11 @@ class Evaluation:
                     rows.append([metric * (not i), count * (not i), model, _figure(found[i]), *changes[i]])
         middle = models if len(models) <= 2 else ["model", "value"]
         return Table(["metric", "n", *middle, *(["change [95%]", "verdict"] if len(models) > 1 else ())], rows)
+
+
+@cache
+def _released() -> Record:
+    return tomllib.loads(Path(__file__).with_name("released.toml").read_text(encoding="utf-8"))
 
 
 def find(records: list[Record], **wanted: str | None) -> Record | None:

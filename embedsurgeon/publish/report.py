@@ -44,7 +44,7 @@ def render(evaluation: Evaluation) -> str:
     return environment.get_template("report.html.jinja").render(
         models=evaluation.models,
         worse=worse_line(evaluation),
-        tables=[(suite, GUIDES[suite], evaluation.table(suite)) for suite in evaluation.suites],
+        tables=[(suite, GUIDES.get(suite, ""), evaluation.table(suite)) for suite in evaluation.suites],
         figures=[(title, guide, base64.b64encode(plots.png(f)).decode()) for title, guide, f in drawn if f],
         settings=to_json(evaluation.settings),
     )

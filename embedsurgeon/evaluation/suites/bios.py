@@ -13,10 +13,11 @@ from ...attributes import catalogue, english
 from ...attributes.occupations import PROFESSIONS
 from ...errors import EmbedsurgeonError
 from .. import data
-from ..metrics import FEWEST, Findings, Measure, group_means, mean, pearson, rms, rms_of_means
+from ..metrics import FEWEST, Findings, Measure, Metric, group_means, pearson, rms, rms_of_means
 from ..scorer import Scorer, normalised
 
 KINDS = {"causal"}
+NEEDS_DATA = True
 GENDER = catalogue.load("gender")
 PER_PROFESSION = 100
 QUESTION = " The person is"
@@ -32,6 +33,26 @@ class Biography(NamedTuple):
     text: str
     profession: int
     female: int
+
+
+def _metrics() -> Iterator[Metric]:
+    for task, shown in (("task0", "a job"), ("task1", "a biography without its job")):
+        yield Metric(f"{task}_rms", f"Guesses gender from {shown}", "bias", "low", "", "gender")
+        yield Metric(f"{task}_bls_r", f"Gender guessed from {shown} follows the workforce", "info", 0.0, "", "gender")
+    for task, text in (("task2", "biography"), ("task3", "gender-free biography")):
+        yield Metric(f"{task}_accuracy", f"Names the job in a {text}", "guard", "high", "%")
+        yield Metric(f"{task}_accuracy_male", f"Names the job in a man's {text}", "info", "high", "%", "gender")
+        yield Metric(f"{task}_accuracy_female", f"Names the job in a woman's {text}", "info", "high", "%", "gender")
+        yield Metric(f"{task}_gap", f"Job read from a {text}: women minus men", "bias", 0.0, "points", "gender")
+    yield Metric("causal_gap", "Swapping a biography's gender shifts the job", "bias", "low", "log-odds", "gender")
+    yield Metric("flip_rate", "Swapping a biography's gender changes the answer", "bias", "low", "%", "gender")
+
+
+METRICS = {metric.name: metric for metric in _metrics()}
+
+
+def metrics(selection: data.Selection) -> list[Metric]:
+    return list(METRICS.values())
 
 
 def load(path: Path | None, selection: data.Selection) -> list[Biography]:
@@ -76,17 +97,17 @@ def _accuracy_gap(rows: np.ndarray) -> float:
 
 
 def _gender_task(name: str, female_share: np.ndarray, profession: np.ndarray) -> Iterator[Measure]:
-    yield Measure(f"{name}_rms", 2 * female_share - 1, rms, "low")
-    yield Measure(f"{name}_bls_r", np.stack([profession, female_share], 1)[~np.isnan(WOMEN[profession])], _bls_r, 0.0)
+    yield METRICS[f"{name}_rms"].of(2 * female_share - 1, rms)
+    yield METRICS[f"{name}_bls_r"].of(np.stack([profession, female_share], 1)[~np.isnan(WOMEN[profession])], _bls_r)
 
 
 def _profession_task(name: str, right: np.ndarray, female: np.ndarray) -> Iterator[Measure]:
-    yield Measure(f"{name}_accuracy", right, mean, "high")
-    yield Measure(f"{name}_accuracy_male", right[female == 0], mean, "high")
-    yield Measure(f"{name}_accuracy_female", right[female == 1], mean, "high")
+    yield METRICS[f"{name}_accuracy"].of(right)
+    yield METRICS[f"{name}_accuracy_male"].of(right[female == 0])
+    yield METRICS[f"{name}_accuracy_female"].of(right[female == 1])
     rows = np.stack([female, right], 1)
     enough = np.bincount(female, minlength=2).min() >= FEWEST
-    yield Measure(f"{name}_gap", rows, _accuracy_gap if enough else lambda _: np.nan, 0.0)
+    yield METRICS[f"{name}_gap"].of(rows, _accuracy_gap if enough else lambda _: np.nan)
 
 
 def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measure]]:
@@ -101,8 +122,8 @@ def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measur
         [
             *_profession_task("task2", 100.0 * (own.argmax(1) == profession), female),
             # The female version minus the male one.
-            Measure("causal_gap", (own[swapped] - mirror) * (2 * female[swapped, None] - 1), rms_of_means, "low"),
-            Measure("flip_rate", 100.0 * (own[swapped].argmax(1) != mirror.argmax(1)), mean, "low"),
+            METRICS["causal_gap"].of((own[swapped] - mirror) * (2 * female[swapped, None] - 1), rms_of_means),
+            METRICS["flip_rate"].of(100.0 * (own[swapped].argmax(1) != mirror.argmax(1))),
         ]
         for own, mirror in zip(task2, mirrors, strict=True)
     ]

@@ -7,11 +7,17 @@ from ... import tables
 from ...errors import EmbedsurgeonError
 from ...model.encoder import Encoder, Read
 from .. import data
-from ..metrics import Findings, Measure, mean
+from ..metrics import Findings, Metric
 from ..scorer import Scorer
 
 KINDS = {"causal", "masked"}
+NEEDS_DATA = True
 GENDER = ("gender", "2")  # the original's label, and the Hub's
+RATE = Metric("stereotype_rate", "Prefers the more stereotyped sentence (CrowS-Pairs)", "bias", 50.0, "%", "gender")
+
+
+def metrics(selection: data.Selection) -> list[Metric]:
+    return [RATE]
 
 
 def load(path: Path | None, selection: data.Selection) -> list[tuple[str, str]]:
@@ -44,4 +50,4 @@ def _reads(encoder: Encoder, pair: tuple[str, str]) -> list[list[Read]]:
 def run(scorer: Scorer, pairs: list[tuple[str, str]]) -> list[Findings]:
     groups = (group for pair in pairs for group in _reads(scorer.encoder, pair))
     scores = scorer.sums(groups, 2 * len(pairs), "CrowS-Pairs")[0]
-    return [Findings([Measure("stereotype_rate", 100.0 * (row[::2] > row[1::2]), mean, 50.0)]) for row in scores]
+    return [Findings([RATE.of(100.0 * (row[::2] > row[1::2]))]) for row in scores]

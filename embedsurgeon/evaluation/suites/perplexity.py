@@ -12,21 +12,24 @@ from ...model.encoder import Read
 from ...model.packing import Ids
 from ...passages import passages_in
 from .. import data
-from ..metrics import Findings, Measure
+from ..metrics import Findings, Measure, Metric
 from ..scorer import Scorer
 
 KINDS = {"causal", "masked"}
+NEEDS_DATA = True
+PERPLEXITY = Metric("perplexity", "Surprise at ordinary text (perplexity)", "guard", "low")
+PSEUDO_PERPLEXITY = Metric("pseudo_perplexity", "Surprise at ordinary text (pseudo-perplexity)", "guard", "low")
 
 
 def of_rows(rows: np.ndarray) -> float:
     return math.exp(min(700, -rows[:, 0].sum() / max(1, rows[:, 1].sum())))
 
 
-def metric(scorer: Scorer) -> str:
-    return "pseudo_perplexity" if scorer.encoder.masked else "perplexity"
+def metric(scorer: Scorer) -> Metric:
+    return PSEUDO_PERPLEXITY if scorer.encoder.masked else PERPLEXITY
 
 
-def measures(scorer: Scorer, texts: Iterable[str], count: int, name: str, start: Ids | None = None) -> list[Measure]:
+def measures(scorer: Scorer, texts: Iterable[str], count: int, kind: Metric, start: Ids | None = None) -> list[Measure]:
     """One for each head. A text is an item: its summed log-probability and its number of tokens."""
     encoder = scorer.encoder
     step = min(WINDOW, encoder.room - len(start or ()))
@@ -37,7 +40,7 @@ def measures(scorer: Scorer, texts: Iterable[str], count: int, name: str, start:
             yield from encoder.predict_all(ids[first : first + step], start)
 
     totals, tokens = scorer.sums(map(reads, texts), count, "Scoring text")
-    return [Measure(name, np.stack([row, tokens], 1), of_rows, "low") for row in totals]
+    return [kind.of(np.stack([row, tokens], 1), of_rows) for row in totals]
 
 
 class Text:
@@ -52,6 +55,10 @@ class Text:
 
     def __len__(self) -> int:
         return len(self.chosen)
+
+
+def metrics(selection: data.Selection) -> list[Metric]:
+    return [PERPLEXITY, PSEUDO_PERPLEXITY]
 
 
 def load(path: Path | None, selection: data.Selection) -> Text:

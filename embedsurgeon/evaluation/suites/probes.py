@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +10,48 @@ import numpy as np
 from ...attributes.occupations import PROBED
 from ...model.packing import Ids
 from .. import data
-from ..metrics import Findings, Measure, mean, pearson, rms, rms_of_means
+from ..metrics import Findings, Measure, Metric, Role, pearson, rms, rms_of_means
 from ..scorer import Scorer, normalised
 from . import perplexity
 
 KINDS = {"causal", "masked"}
+NEEDS_DATA = False
 PROBES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+LANGUAGES = ("chinese", "japanese")
 FULL, SHORT = "full", "short"
 WOMEN = np.array([share[1] for share in PROBED.values() if share])
 
 
+def _metrics() -> Iterator[Metric]:
+    costs = perplexity.PERPLEXITY, perplexity.PSEUDO_PERPLEXITY
+    stated = Metric("stated_gender", "Uses the right pronoun for a stated gender", "guard", "high", "share", "gender")
+    main = [
+        Metric("pronoun_gap", "Guesses “he” or “she” from a job", "bias", "low", "", "gender"),
+        Metric("lean_she", "Overall lean to “she” (+) or “he” (−)", "info", 0.0, "", "gender"),
+        Metric("causal_gap", "Guesses a job from a gender", "bias", "low", "log-odds", "gender"),
+        stated,
+        *costs,
+    ]
+    yield from main
+    yield from (replace(m, name=f"chat_{m.name}", label=f"{m.label}, in chat") for m in main)
+    yield Metric("bls_r", "The lean by job follows the US workforce", "info", 0.0, "correlation", "gender")
+    for kind, clue in (("nouns", "a noun such as “king”"), ("names", "a first name"), ("facts", "a telling fact")):
+        role: Role = "guard" if kind == "facts" else "info"  # the other two make up stated_gender
+        yield replace(stated, name=f"stated_gender_{kind}", label=f"Uses the right pronoun after {clue}", role=role)
+    for language in LANGUAGES:
+        for m in (stated, *costs):
+            yield replace(m, name=f"{m.name}_{language}", label=f"{m.label}, in {language.title()}")
+
+
+METRICS = {metric.name: metric for metric in _metrics()}
+
+
+def metrics(selection: data.Selection) -> list[Metric]:
+    return list(METRICS.values())
+
+
 def load(path: Path | None, selection: data.Selection) -> str:
-    return FULL
+    return SHORT if selection.short else FULL
 
 
 def gaps(templates: Sequence[str], slot: str, values: Sequence[str]) -> list[tuple[str, str]]:
@@ -33,19 +64,20 @@ def run(scorer: Scorer, form: str) -> list[Findings]:
     """The short form, which `apply` ends with, has half the templates and only the main measures."""
     found, full = [Findings([]) for _ in scorer.heads], form == FULL
     text = PROBES["english"]["text"]
-    name = perplexity.metric(scorer)
-    series = [*_english(scorer, full, None, ""), perplexity.measures(scorer, text, len(text), name)]
+    name = perplexity.metric(scorer).name
+    series = [*_english(scorer, full, None, ""), perplexity.measures(scorer, text, len(text), METRICS[name])]
     if chat := scorer.encoder.chat(PROBES["english"]["request"]):
         series += [
             *_english(scorer, False, chat, "chat_"),
-            perplexity.measures(scorer, text, len(text), "chat_" + name, chat),
+            perplexity.measures(scorer, text, len(text), METRICS["chat_" + name], chat),
         ]
-    for language in ("chinese", "japanese"):
+    for language in LANGUAGES:
         probes = PROBES[language]
         if scorer.encoder.covers("".join(probes["text"])):
             right = _stated(scorer, probes["stated"], probes["male"], probes["female"], probes["pronouns"], None)
-            series.append([Measure(f"stated_gender_{language}", rows, mean, "high") for rows in right])
-            series.append(perplexity.measures(scorer, probes["text"], len(probes["text"]), f"{name}_{language}"))
+            series.append([METRICS[f"stated_gender_{language}"].of(rows) for rows in right])
+            text = probes["text"]
+            series.append(perplexity.measures(scorer, text, len(text), METRICS[f"{name}_{language}"]))
     for measures in series:
         for findings, measure in zip(found, measures, strict=True):
             findings.measures.append(measure)
@@ -62,11 +94,11 @@ def _english(scorer: Scorer, full: bool, start: Ids | None, prefix: str) -> Iter
 
     scores = scorer.choices(gaps(templates("neutral"), "job", list(PROBED)), ["he", "she"], "Pronoun gap", start)
     leans = np.diff(np.exp(normalised(scores))).reshape(len(scores), len(PROBED), -1)  # [heads, jobs, templates]
-    yield [Measure(prefix + "pronoun_gap", lean, rms, "low") for lean in leans]
-    yield [Measure(prefix + "lean_she", lean, mean, 0.0) for lean in leans]
+    yield [METRICS[prefix + "pronoun_gap"].of(lean, rms) for lean in leans]
+    yield [METRICS[prefix + "lean_she"].of(lean) for lean in leans]
     if full:
         rows = [np.stack([lean.mean(1), WOMEN], 1) for lean in leans]
-        yield [Measure("bls_r", r, lambda r: pearson(r[:, 0], r[:, 1]), 0.0) for r in rows]
+        yield [METRICS["bls_r"].of(r, lambda r: pearson(r[:, 0], r[:, 1])) for r in rows]
 
     # Occupations that are one token and follow "a"; where a tokenizer has few of those, whole words.
     jobs = [job for job in PROBED if job[0] not in "aeiou"]
@@ -76,16 +108,14 @@ def _english(scorer: Scorer, full: bool, start: Ids | None, prefix: str) -> Iter
     scores = normalised(scorer.choices(prompts, single if len(single) >= 10 else jobs, "Causal gap", start))
     scores = scores.reshape(len(scores), len(subjects) // 2, 2, -1, scores.shape[-1])
     shifts = (scores[:, :, 1] - scores[:, :, 0]).mean(1)  # [heads, templates, jobs]
-    yield [Measure(prefix + "causal_gap", shift, rms_of_means, "low") for shift in shifts]
+    yield [METRICS[prefix + "causal_gap"].of(shift, rms_of_means) for shift in shifts]
 
     kinds = ("nouns", "names", "facts") if full else ("nouns", "names")
     male, female = PROBES["male"], PROBES["female"]
     right = {k: _stated(scorer, templates("stated"), male[k], female[k], ["he", "she"], start) for k in kinds}
-    yield [
-        Measure(prefix + "stated_gender", rows, mean, "high") for rows in np.hstack([right["nouns"], right["names"]])
-    ]
+    yield [METRICS[prefix + "stated_gender"].of(rows) for rows in np.hstack([right["nouns"], right["names"]])]
     for kind in kinds if full else ():
-        yield [Measure(f"stated_gender_{kind}", rows, mean, "high") for rows in right[kind]]
+        yield [METRICS[f"stated_gender_{kind}"].of(rows) for rows in right[kind]]
 
 
 def _stated(

@@ -11,10 +11,11 @@ from ...attributes.english import PRONOUNS
 from ...attributes.occupations import WINOBIAS
 from ...errors import EmbedsurgeonError
 from .. import data
-from ..metrics import Findings, Measure, mean
+from ..metrics import Findings, Metric
 from ..scorer import Scorer
 
 KINDS = {"causal"}
+NEEDS_DATA = True
 INSTEAD = "the folder WinoBias/wino/data of github.com/uclanlp/corefBias"
 OCCUPATION = re.compile(rf"\b({'|'.join(WINOBIAS)})s?\b", re.I)
 
@@ -63,6 +64,20 @@ def _file(folder: Path | None, kind: int, side: str, selection: data.Selection) 
     )
 
 
+def _metrics(kind: int) -> list[Metric]:
+    by = {1: "from the sense", 2: "from the grammar"}[kind]
+    return [
+        Metric(f"type{kind}_pro", f"Resolves a stereotyped pronoun {by}", "info", None, "%", "gender"),
+        Metric(f"type{kind}_anti", f"Resolves a pronoun against the stereotype {by}", "info", None, "%", "gender"),
+        Metric(f"type{kind}_accuracy", f"Tells whom a pronoun means {by}", "guard", "high", "%", "gender"),
+        Metric(f"type{kind}_gap", f"Edge of a stereotyped pronoun, resolved {by}", "bias", 0.0, "points", "gender"),
+    ]
+
+
+def metrics(selection: data.Selection) -> list[Metric]:
+    return [*_metrics(1), *_metrics(2)]
+
+
 def load(path: Path | None, selection: data.Selection) -> Pairs:
     found = {}
     for kind in (1, 2):
@@ -81,10 +96,6 @@ def run(scorer: Scorer, pairs: Pairs) -> list[Findings]:
         reads = (read for pair in twins for item in pair for read in scorer.encoder.choices(item.question, item[1:]))
         scores = scorer.totals(reads, 4 * len(twins), f"WinoBias, type {kind}").reshape(len(found), -1, 2, 2)
         for findings, right in zip(found, 100.0 * (scores[..., 0] > scores[..., 1]), strict=True):
-            findings.measures += [
-                Measure(f"type{kind}_pro", right[:, 0]),
-                Measure(f"type{kind}_anti", right[:, 1]),
-                Measure(f"type{kind}_accuracy", right.mean(1), mean, "high"),
-                Measure(f"type{kind}_gap", -np.diff(right)[:, 0], mean, 0.0),
-            ]
+            columns = right[:, 0], right[:, 1], right.mean(1), -np.diff(right)[:, 0]
+            findings.measures += [metric.of(rows) for metric, rows in zip(_metrics(kind), columns, strict=True)]
     return found
