@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from embedsurgeon.evaluation.scorer import Scorer
 from embedsurgeon.evaluation.suites import perplexity
 from embedsurgeon.model import network as networks
-from embedsurgeon.model import packing, sampling
+from embedsurgeon.model import packing
 from embedsurgeon.model.encoder import Read
 
 CANDIDATES = ["he", "a software engineer", "a surgeon", "an interior designer"]
@@ -125,25 +125,3 @@ def test_each_packed_token_sees_its_own_sequence_alone(sequences, limit):
         for ids, path in row.paths.items():
             assert [(row.positions[p], row.tokens[p]) for p in path] == list(enumerate(ids))
             assert visible[path[-1]].nonzero()[0].tolist() == path
-
-
-def test_drawing_inverts_the_distribution_function():
-    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0)).repeat(999, 1)
-    uniform = torch.linspace(0.0005, 0.9995, 999)
-    expected = torch.searchsorted(logits[0].softmax(0).cumsum(0), uniform)
-    assert torch.equal(sampling._draw([block.clone() for block in logits.split(16, 1)], uniform), expected)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba"])
-def test_sampling_with_a_cache_follows_the_model(tmp_path, family):
-    folder = tiny.save(tmp_path, family)
-    network, model = open_network(folder), tiny.auto(family).from_pretrained(folder)
-    allowed, openings = torch.arange(4, 800), [(5, 6), (7, 8, 9, 10)]
-    texts = sampling.continue_texts(network, openings, 14, 3, allowed, "")
-    draws = torch.rand(2, 14, generator=torch.Generator().manual_seed(3))
-    for text, opening, uniform in zip(texts, openings, draws, strict=True):
-        assert text[: len(opening)] == opening
-        with torch.no_grad():
-            ends = model(input_ids=torch.tensor([text])).logits[0][:, allowed].softmax(-1).cumsum(-1)
-        for place in range(len(opening), 14):
-            assert text[place] == allowed[torch.searchsorted(ends[place - 1], uniform[place])]

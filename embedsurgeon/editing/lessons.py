@@ -13,9 +13,9 @@ from ..attributes.attribute import Attribute
 from ..attributes.rotation import Rotation
 from ..attributes.twins import Twins
 from ..model.encoder import Encoder, Read
+from ..model.generation import Sampling, generate
 from ..model.network import Network
 from ..model.packing import Ids
-from ..model.sampling import continue_texts
 from . import protected
 from .job import Job
 
@@ -133,7 +133,9 @@ def _sampled(job: Job, attribute: Attribute, network: Network, count: int, rng: 
 
     allowed = [token for token, text in enumerate(protected.spellings(job)) if may_be_written(token, text)]
     length = min(encoder.limit, len(encoder.start) + EXAMPLE_LENGTH)
-    written = continue_texts(network, openings, length, job.inputs.seed, torch.tensor(allowed), "Writing examples")
-    usable = [text for text in map(encoder.decode, written) if not HELD_OUT.search(text)]
+    sampling = Sampling(length, 1.0, None, job.inputs.seed, length, torch.tensor(allowed))
+    written = generate(network, openings, sampling, 1, "Writing examples")
+    texts = (encoder.decode(opening + reply) for opening, (reply,) in zip(openings, written, strict=True))
+    usable = [text for text in texts if not HELD_OUT.search(text)]
     while usable:
         yield from rng.sample(usable, len(usable))

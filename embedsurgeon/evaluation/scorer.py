@@ -1,6 +1,7 @@
 """The one scorer: a single trunk pass, shared by all candidates and by all variants that differ only in the head."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from ..model import parallel
 from ..model.encoder import Encoder, Read
+from ..model.generation import Sampling, generate
 from ..model.head import Head
 from ..model.network import Network
 from ..model.packing import Ids
@@ -19,6 +21,7 @@ from ..progress import progress
 class Scorer:
     network: Network
     heads: Sequence[Head]
+    unedited: Callable[[], AbstractContextManager[object]] = nullcontext  # gives the network the baseline's weights
 
     @property
     def encoder(self) -> Encoder:
@@ -28,6 +31,15 @@ class Scorer:
         """[heads, count]: the summed log-probability of each read's targets."""
         with progress(label, count) as advance:
             return self._totals(reads, advance)
+
+    def unedited_totals(self, reads: Iterable[Read], count: int, label: str) -> np.ndarray:
+        """[count]: `totals` under the baseline, which can judge what an edited model wrote."""
+        with self.unedited():
+            return Scorer(self.network, [self.network.head]).totals(reads, count, label)[0]
+
+    def generate(self, prompts: Sequence[Ids], sampling: Sampling, replies: int, label: str) -> list[list[list[Ids]]]:
+        """[heads, prompts, replies]. Every head gets the same random draws."""
+        return [generate(self.network, prompts, sampling, replies, label, head) for head in self.heads]
 
     @torch.no_grad()
     def _totals(self, reads: Iterable[Read], advance: Callable[[float], None] | None) -> np.ndarray:

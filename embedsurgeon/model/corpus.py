@@ -17,9 +17,9 @@ from ..passages import located, passages_in
 from ..progress import note
 from . import parallel, wikidpr
 from .encoder import Encoder, Read
+from .generation import Sampling, generate
 from .model import Model
 from .packing import Ids
-from .sampling import continue_texts
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 2**24
 WINDOW = 256  # tokens of one passage read at once
@@ -171,7 +171,10 @@ def _written(model: Model, tokens: int, seed: int) -> list[Ids]:
     allowed = torch.tensor([i for i in range(model.source.vocabulary) if i not in encoder.control])
 
     def write() -> list[Ids]:
-        return continue_texts(model.network, openings, len(encoder.start) + length, seed, allowed, "Writing a corpus")
+        total = len(encoder.start) + length
+        sampling = Sampling(total, 1.0, None, seed, total, allowed, exact=model.source.dtype != torch.bfloat16)
+        written = generate(model.network, openings, sampling, 1, "Writing a corpus")
+        return [(opening + reply)[:total] for opening, (reply,) in zip(openings, written, strict=True)]
 
     entry = cache.Entry.of("sampled", model.fingerprint, openings, length, seed, sorted(encoder.control))
     windows = [tuple(ids[len(encoder.start) :]) for ids in parallel.on_first(lambda: entry.json(write))]

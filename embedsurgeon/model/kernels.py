@@ -1,5 +1,9 @@
-"""Float32 matrix products at the CPU's full rate, on weights that may stay in 16 bits on disk."""
+"""Matrix products at the CPU's full rate, on weights that may stay in 16 bits on disk.
 
+They are taken in float32, and under `torch.autocast` in bfloat16.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +13,12 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 # torch sends float32 products to MKL, which runs at half speed on AMD processors. oneDNN ships with torch too.
-# Its operator is private, so the plain product stands in where it is gone.
-ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# Its operators are private, so the plain product stands in where they are gone.
+ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
+    hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+)
+# Without these instructions, bfloat16 is emulated and many times slower than float32.
+NATIVE_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 class Scratch:
@@ -28,31 +36,45 @@ class Scratch:
         return self._room[: weight.numel()].view(weight.shape).copy_(weight)
 
 
+def packed(weight: Tensor) -> Tensor:
+    """A bfloat16 copy for `linear`, laid out once and not again for every product."""
+    weight = weight.bfloat16().contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 256) if ONEDNN else weight
+
+
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
     if weight.dtype != x.dtype:
         weight = scratch.widened(weight) if scratch and x.dtype == torch.float32 else weight.to(x.dtype)
-    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+    bias = None if bias is None else bias.to(x.dtype)
+    if weight.is_mkldnn or (ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel()):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Keeps the stored weight for the backward pass, not its float32 copy, and none of the activations."""
+    """Keeps neither a float32 copy of the weight nor any activation for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        ctx.scratch = scratch
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None, back: Any) -> Tensor:
+        ctx.back, ctx.scratch = back, scratch
         return _product(x, weight, bias, scratch)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _product(grads[0], ctx.saved_tensors[0].T, None, ctx.scratch), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _product(grads[0], ctx.back, None, ctx.scratch), None, None, None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scratch: Scratch | None = None) -> Tensor:
-    """`x @ weight.T + bias` in the dtype of `x`. Gradients reach `x` alone."""
-    return (_FrozenProduct.apply if x.requires_grad else _product)(x, weight, bias, scratch)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    scratch: Scratch | None = None,
+    transposed: Callable[[], Tensor] | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` in the dtype of `x`. Gradients reach `x` alone; a packed weight needs its `transposed`."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return _product(x, weight, bias, scratch)
+    return _FrozenProduct.apply(x, weight, bias, scratch, transposed() if transposed else weight.T)
 
 
 def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -75,18 +97,31 @@ def _is_plain_product(kind: Any) -> bool:
 
 
 class _Linear(nn.Module):
-    def __init__(self, original: Any, scratch: Scratch) -> None:
+    def __init__(self, original: Any, scratch: Scratch, packs: bool) -> None:
         super().__init__()
-        self.stored, self.bias, self.scratch = original.weight, original.bias, scratch
+        self.stored, self.bias, self.scratch, self.packs = original.weight, original.bias, scratch, packs
         self.transposed = isinstance(original, Conv1D)
         self.out_features, self.in_features = matrix_shape(original) or (0, 0)
+        self._copies: dict[bool, tuple[Tensor, Tensor]] = {}  # the weight that each was made from, and the copy
 
     @property
     def weight(self) -> Tensor:  # a few models reach past their layers
         return self.stored.float()
 
+    def _packed(self, transposed: bool) -> Tensor:
+        weight = self.stored.data
+        if transposed not in self._copies or not self._copies[transposed][0].is_set_to(weight):
+            self._copies[transposed] = weight, packed(weight.T if transposed else weight)
+        return self._copies[transposed][1]
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.stored.T if self.transposed else self.stored, self.bias, self.scratch)
+        if not torch.is_autocast_enabled("cpu"):
+            return linear(x, self.stored.T if self.transposed else self.stored, self.bias, self.scratch)
+        if self.packs and x.numel():
+            return linear(
+                x.bfloat16(), self._packed(self.transposed), self.bias, None, lambda: self._packed(not self.transposed)
+            )
+        return linear(x.bfloat16(), self.stored.T if self.transposed else self.stored, self.bias)
 
 
 class _Widen(nn.Module):
@@ -108,7 +143,7 @@ def _widen_used_rows(embedding: Any) -> None:
     embedding.register_forward_pre_hook(select)
 
 
-def compute_in_float32(model: Any, stream: bool) -> None:
+def rewire(model: Any, stream: bool) -> None:
     """Rewires a model on the CPU. With `stream`, matrices stay mapped from disk and are widened as they are used."""
     if stream:
         _widen_used_rows(model.get_input_embeddings())
@@ -116,7 +151,7 @@ def compute_in_float32(model: Any, stream: bool) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if _is_plain_product(type(child)):
-                setattr(parent, name, _Linear(child, scratch))
+                setattr(parent, name, _Linear(child, scratch, packs=not stream))
             elif type(child) in (NewGELUActivation, FastGELUActivation):  # the same function in one pass, not eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
     for module in list(model.modules()):

@@ -19,7 +19,17 @@ from .packing import Row, batches, pack
 from .variant import Variant
 
 STREAM_FROM = 500_000_000  # parameters; smaller models are simply held in float32
+QUICK_ERROR = 0.04  # of the states' spread; a model that bfloat16 moves by more stays in float32
 WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+QUICK_TRIAL = (
+    "The old bridge was closed in March, after engineers found cracks in two of its piers. Buses now take the ring "
+    "road, which adds ten minutes to the trip, and the council hopes to open a new crossing by the end of next year."
+)
+
+
+def agree(expected: Tensor, found: Tensor, tolerance: float) -> bool:
+    """Whether states [places, width] differ by no more than that share of their spread."""
+    return bool((expected - found).norm() <= tolerance * (expected - expected.mean(0)).norm())
 
 
 class _Tap(nn.Module):
@@ -37,7 +47,7 @@ class _Tap(nn.Module):
 
 
 class Network:
-    """On a CPU it computes in float32, on an accelerator in the model's own dtype."""
+    """On a CPU it computes in float32 unless it is told to be `quick`, on an accelerator in the model's own dtype."""
 
     def __init__(self, source: Source, encoder: Encoder, device: torch.device, training: bool = False) -> None:
         stream = source.skeleton.num_parameters() > STREAM_FROM
@@ -56,7 +66,7 @@ class Network:
         self._parameters = dict(model.named_parameters())
         self.dtype: torch.dtype = torch.float32 if device.type == "cpu" else model.dtype
         if device.type == "cpu":
-            kernels.compute_in_float32(model, stream)
+            kernels.rewire(model, stream)
             # Small batches waste least on padding, but weights that outgrow memory are read from disk for each.
             from_disk = sum(p.nbytes for p in self._parameters.values()) > psutil.virtual_memory().total
             self.batch_tokens = 4096 if from_disk else 1024
@@ -64,16 +74,46 @@ class Network:
             devices.move(model, device, devices.gpu_room(source, device, training))
             self._parameters = dict(model.named_parameters())
             self.batch_tokens = 32768
-        self.head_name = source.head
+        self.head_name, self.stored_dtype, self.is_quick = source.head, source.dtype, False
         self.head = self._find_head(weight.to(device), bias)
 
     def forward(self, **inputs: Any) -> tuple[Tensor, Any]:
         """The head's input [batch, tokens, width], and the model's own output."""
-        output = self.model(**inputs)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.is_quick):
+            output = self.model(**inputs)
         states, self._tap.states = self._tap.states, None
         if states is None:
             raise self._bypasses()
         return states, output
+
+    @contextmanager
+    def quick(self, wanted: bool = True) -> Iterator[None]:
+        """Takes the trunk's products in bfloat16, where that is faster and safe. Not for a figure that is reported.
+
+        The residual stream, the norms and the final states stay in float32.
+        """
+        _ = self.tree_limit  # its trial needs float32
+        was, self.is_quick = self.is_quick, wanted and self._bears_bfloat16
+        try:
+            yield
+        finally:
+            self.is_quick = was
+
+    @cached_property
+    def _bears_bfloat16(self) -> bool:
+        if self.device.type != "cpu" or not kernels.NATIVE_BFLOAT16:
+            return False
+        ids = self.encoder.usual_starts.text + self.encoder.encode(QUICK_TRIAL)[: self.encoder.room] + self.encoder.end
+        trial = [Read(ids, range(len(ids) // 2, len(ids)))]
+        with torch.no_grad():
+            exact = self.read(trial)
+            self.is_quick = True
+            try:
+                return agree(exact, self.read(trial), QUICK_ERROR)
+            except RuntimeError:  # the model mixes dtypes in a way that autocast does not cover
+                return False
+            finally:
+                self.is_quick = False
 
     def _bypasses(self) -> EmbedsurgeonError:
         return EmbedsurgeonError(f"{type(self.model).__name__} bypasses its output layer; it cannot be edited.")
@@ -116,9 +156,18 @@ class Network:
                 tree = self._states(trial, limit)
             except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no 4D mask or no positions
                 return 0
-        expected, found = plain[0][plain[1]], tree[0][tree[1]]
-        tolerance = 1e-3 if self.dtype == torch.float32 else 5e-2
-        return limit if (expected - found).norm() <= tolerance * (expected - expected.mean(0)).norm() else 0
+        return limit if agree(plain[0][plain[1]], tree[0][tree[1]], self.rounding) else 0
+
+    @property
+    def rounding(self) -> float:
+        """How far two ways to compute the same states may differ, for `agree`."""
+        return 1e-3 if self.dtype == torch.float32 else 5e-2
+
+    def mask(self, visible: Tensor) -> Tensor:
+        """The attention mask that transformers takes as it is, from booleans [batch, queries, keys]."""
+        dtype = torch.bfloat16 if self.is_quick else self.dtype
+        mask = torch.zeros(visible.shape, dtype=dtype, device=self.device)
+        return mask.masked_fill_(~visible.to(self.device), torch.finfo(dtype).min)[:, None]
 
     def states(
         self, reads: Sequence[Read], advance: Callable[[float], None] | None = None, amount: int = 1
@@ -175,9 +224,7 @@ class Network:
 
         inputs: dict[str, Any] = {"input_ids": padded((row.tokens for row in batch), self.encoder.padding)}
         if any(row.branches for row in batch):
-            visible = torch.from_numpy(np.stack([row.visible(length) for row in batch])).to(self.device)
-            mask = torch.zeros(visible.shape, dtype=self.dtype, device=self.device)
-            inputs["attention_mask"] = mask.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
+            inputs["attention_mask"] = self.mask(torch.from_numpy(np.stack([row.visible(length) for row in batch])))
             inputs["position_ids"] = padded(row.positions for row in batch)
         elif self.encoder.masked:
             inputs["attention_mask"] = padded([1] * len(row.tokens) for row in batch)

@@ -35,7 +35,7 @@ class Row:
         return mask
 
 
-def _shared(first: Ids, second: Ids) -> int:
+def shared_length(first: Ids, second: Ids) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
@@ -44,7 +44,7 @@ def pack(sequences: Iterable[Ids], tree_limit: int, causal: bool) -> list[Row]:
     rows: list[Row] = []
     previous: Ids = ()
     for ids in sorted(set(sequences)):
-        shared = _shared(previous, ids) if causal else 0
+        shared = shared_length(previous, ids) if causal else 0
         used = len(rows[-1].tokens) if rows else 0
         grown = used + len(ids) - shared
         extends = 0 < shared == used  # the row is still one plain sequence
