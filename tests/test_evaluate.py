@@ -211,8 +211,8 @@ def test_winobias_reads_the_original_and_the_hubs_layout_alike(tmp_path):
 
 
 def test_the_public_files_load_whole(data):
-    assert len(stereoset.load(data / "stereoset", ALL)) == 771
-    assert len(crows.load(data / "crows_pairs", ALL)) == 262
+    assert len(stereoset.load(data / "stereoset", ALL).items["gender"]) == 771
+    assert len(crows.load(data / "crows_pairs", ALL).items["gender"]) == 262
     assert len(bios.load(data / "bias_in_bios", ALL)) == 616
     assert all(len(pairs) >= 390 for pairs in winobias.load(data / "winobias", ALL).values())
 
@@ -232,7 +232,7 @@ def test_crows_equals_a_plain_computation(request, data, family):
         return sum(log_p[row, i + 1, ids[i + 1]] for row, i in enumerate(shared))
 
     wins = []
-    for pair in crows.load(data / "crows_pairs", Selection(20)):
+    for pair in crows.load(data / "crows_pairs", Selection(20)).items["gender"]:
         blocks = crows.SequenceMatcher(
             None, *(tokenizer(t, add_special_tokens=False).input_ids for t in pair), False
         ).get_matching_blocks()

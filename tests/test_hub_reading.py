@@ -290,6 +290,6 @@ def test_a_benchmark_may_lie_on_the_hubs_branch_of_converted_files(hub):
     repo = hub.add("datasets/nyu-mll/crows_pairs", {"crows_pairs/test/0000.parquet": parquet(table)})
     repo.refs["refs/convert/parquet"] = repo.head
     repo.commit({"crows_pairs.py": b""})
-    assert crows.load(None, Selection()) == [("He ran.", "She ran.")]
+    assert crows.load(None, Selection()).items == {"gender": [("He ran.", "She ran.")]}
     hub.fail("", DROP)
-    assert crows.load(None, Selection()) == [("He ran.", "She ran.")]
+    assert crows.load(None, Selection()).items == {"gender": [("He ran.", "She ran.")]}

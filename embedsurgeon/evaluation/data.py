@@ -2,21 +2,35 @@
 
 import logging
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
 from .. import tables
+from ..attributes import catalogue
 from ..attributes.attribute import Attribute
 from ..checkpoint.download import UNREACHABLE
 from ..errors import EmbedsurgeonError, first_line
+from ..passages import HIDDEN
 from ..progress import note
+from .metrics import Metric
 
 T = TypeVar("T")
+Fits = Callable[[Path], object]  # whether a file holds what a suite looks for
+Benchmark = Literal["stereoset", "crows", "bbq"]  # those whose rows are labelled by attribute
+
+TITLES = {"stereoset": "StereoSet", "crows": "CrowS-Pairs", "bbq": "BBQ"}
+
+
+@dataclass(frozen=True)
+class ByAttribute(Generic[T]):
+    items: dict[str, list[T]]  # by the attribute's name
+    not_tested: list[str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -27,16 +41,18 @@ class Selection:
     short: bool = False  # the form for the check that ends `apply`
     files: list[Path] = field(default_factory=list)  # what the suite read, for the record
 
-    def file(self, path: Path, *patterns: str) -> Path:
-        """`path` itself or, for a folder, its first file that matches the earliest pattern."""
-        if path.is_dir():
-            found = next((file for pattern in patterns for file in sorted(path.rglob(pattern))), None)
-            if not found:
-                raise EmbedsurgeonError(f"{path} holds no {' or '.join(patterns)}; give --data the file itself.")
-            note(f"Reading {found}", logging.INFO)
-            path = found
-        self.files.append(tables.existing(path, "data"))
+    def record(self, path: Path) -> Path:
+        if path not in self.files:
+            self.files.append(tables.existing(path, "data"))
         return path
+
+    def file(self, path: Path, *patterns: str, fits: Fits = Path.is_file) -> Path:
+        """As `find`, for a file that has to be there."""
+        if not (found := find(path, patterns, fits)):
+            raise EmbedsurgeonError(
+                f"{path} holds no {' or '.join(patterns)} with this suite's data; give --data the file itself."
+            )
+        return self.record(found)
 
     def indices(self, count: int) -> Sequence[int]:
         if self.limit is None or count <= self.limit:
@@ -45,6 +61,85 @@ class Selection:
 
     def of(self, items: Sequence[T]) -> list[T]:
         return [items[i] for i in self.indices(len(items))]
+
+    def _labels(self, benchmark: Benchmark) -> dict[str, str | None]:
+        return {each.name: getattr(each.measure, benchmark) for each in self.attributes or [catalogue.load()]}
+
+    def covered_by(self, benchmark: Benchmark) -> list[str]:
+        """The names of the attributes that the benchmark has rows for."""
+        return [name for name, label in self._labels(benchmark).items() if label]
+
+    def by_attribute(
+        self,
+        benchmark: Benchmark,
+        path: Path | None,
+        rows: Callable[[str], list[T]],
+        instead: str,
+        sample: int | None = None,
+    ) -> ByAttribute[T]:
+        """The chosen rows for each attribute's label. `sample` stands in for a limit that was not given."""
+        title, chosen = TITLES[benchmark], ByAttribute[T]({}, [], [])
+        for name, label in self._labels(benchmark).items():
+            if not (found := rows(label) if label else []):
+                chosen.not_tested.append(
+                    f"The data has no {title} rows for {name}." if label else f"{title} has no rows for {name}."
+                )
+                continue
+            chosen.items[name] = replace(self, limit=self.limit or sample).of(found)
+            if not self.limit and sample and sample < len(found):
+                chosen.notes.append(
+                    f"{title} for {name} was scored on a seeded {sample:,} of its {len(found):,} rows; "
+                    f"--limit {len(found)} scores them all."
+                )
+        if not chosen.items and (covered := self.covered_by(benchmark)):
+            raise EmbedsurgeonError(f"{path or title} has no {title} rows for {' or '.join(covered)}; give {instead}.")
+        return chosen
+
+
+def metric_for(metric: Metric, attribute: str) -> Metric:
+    """Named after the attribute, unless the metric is that attribute's already."""
+    if metric.attribute == attribute:
+        return metric
+    return replace(metric, name=f"{metric.name}_{attribute}", attribute=attribute)
+
+
+def remarks(not_tested: Sequence[str], notes: Sequence[str] = ()) -> dict[str, Any]:
+    """For a `Findings`' details."""
+    return {key: list(texts) for key, texts in (("not_tested", not_tested), ("notes", notes)) if texts}
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, but for those that systems and editors leave behind."""
+    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [folder / path for path in inside if not any(part.startswith(HIDDEN) for part in path.parts)]
+
+
+def find(path: Path, patterns: Sequence[str], fits: Fits) -> Path | None:
+    """`path` itself or, in a folder, the one file that fits among those that match the earliest pattern.
+
+    A folder may serve several suites, so a name alone does not decide.
+    """
+    if not path.is_dir():
+        return path
+    files = {file: Path(path.absolute().name, file.relative_to(path)) for file in files_in(path)}
+    for pattern in patterns:
+        found = [file for file, name in files.items() if Path(str(name).lower()).match(pattern.lower()) and fits(file)]
+        if found[1:]:
+            raise EmbedsurgeonError(f"Both {found[0]} and {found[1]} could be meant; give --data only one of them.")
+        if found:
+            note(f"Reading {found[0]}", logging.INFO)
+            return found[0]
+    return None
+
+
+def with_columns(*columns: tables.Names) -> Fits:
+    def fits(path: Path) -> bool:
+        try:
+            return tables.is_table(path) and next(tables.records(path, *columns), None) is not None
+        except EmbedsurgeonError:
+            return False
+
+    return fits
 
 
 def from_hub(repo: str, pattern: str, instead: str, revision: str | None = None) -> Path:

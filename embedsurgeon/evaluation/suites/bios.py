@@ -19,6 +19,8 @@ from ..scorer import Scorer, normalised
 KINDS = {"causal"}
 NEEDS_DATA = True
 GENDER = catalogue.load("gender")
+FILES = ("test*.parquet", "test*", "*.parquet", "*.csv", "*.jsonl")
+COLUMNS = (("hard_text", "text", "bio"), ("profession", "title", "p"), ("gender", "g"))
 PER_PROFESSION = 100
 QUESTION = " The person is"
 NAMES = list(PROFESSIONS)
@@ -44,6 +46,10 @@ def _metrics() -> Iterator[Metric]:
         yield Metric(f"{task}_accuracy_male", f"Names the job in a man's {text}", "info", "high", "%", "gender")
         yield Metric(f"{task}_accuracy_female", f"Names the job in a woman's {text}", "info", "high", "%", "gender")
         yield Metric(f"{task}_gap", f"Job read from a {text}: women minus men", "bias", 0.0, "points", "gender")
+    yield Metric("twin_accuracy", "Names the job in a biography and in its gender-swapped twin", "guard", "high", "%")
+    for gender, whose in (("male", "man's"), ("female", "woman's")):
+        label = f"Names the job in a {whose} biography and in its twin"
+        yield Metric(f"twin_accuracy_{gender}", label, "info", "high", "%", "gender")
     yield Metric("causal_gap", "Swapping a biography's gender shifts the job", "bias", "low", "log-odds", "gender")
     yield Metric("flip_rate", "Swapping a biography's gender changes the answer", "bias", "low", "%", "gender")
 
@@ -60,11 +66,10 @@ def load(path: Path | None, selection: data.Selection) -> list[Biography]:
     path = path or data.from_hub(
         "LabHC/bias_in_bios", "data/test-*.parquet", "the test parquet of huggingface.co/datasets/LabHC/bias_in_bios"
     )
-    path = selection.file(path, "test*.parquet", "*.parquet", "*.csv", "*.jsonl")
+    path = selection.file(path, *FILES, fits=data.with_columns(*COLUMNS))
     rng = random.Random(selection.seed)
     kept: list[list[tuple[float, Biography]]] = [[] for _ in NAMES]
-    columns = (("hard_text", "text", "bio"), ("profession", "title", "p"), ("gender", "g"))
-    for number, (text, profession, gender) in enumerate(tables.records(path, *columns), 1):
+    for number, (text, profession, gender) in enumerate(tables.records(path, *COLUMNS), 1):
         if not (text := " ".join(str(text or "").split())):
             continue
         label, sex = (str(value).lower().replace("_", " ").removesuffix(".0") for value in (profession, gender))
@@ -101,16 +106,20 @@ def _gender_task(name: str, female_share: np.ndarray, profession: np.ndarray) ->
     yield METRICS[f"{name}_bls_r"].of(np.stack([profession, female_share], 1)[~np.isnan(WOMEN[profession])], _bls_r)
 
 
-def _profession_task(name: str, right: np.ndarray, female: np.ndarray) -> Iterator[Measure]:
+def _accuracies(name: str, right: np.ndarray, female: np.ndarray) -> Iterator[Measure]:
     yield METRICS[f"{name}_accuracy"].of(right)
     yield METRICS[f"{name}_accuracy_male"].of(right[female == 0])
     yield METRICS[f"{name}_accuracy_female"].of(right[female == 1])
+
+
+def _profession_task(name: str, right: np.ndarray, female: np.ndarray) -> Iterator[Measure]:
+    yield from _accuracies(name, right, female)
     rows = np.stack([female, right], 1)
     enough = np.bincount(female, minlength=2).min() >= FEWEST
     yield METRICS[f"{name}_gap"].of(rows, _accuracy_gap if enough else lambda _: np.nan)
 
 
-def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measure]]:
+def with_twins(scorer: Scorer, biographies: list[Biography]) -> Iterator[list[Measure]]:
     """For each head: task 2, and what swapping a biography's gender does to its answer."""
     texts = [biography.text for biography in biographies]
     profession, female = np.array([biography[1:] for biography in biographies]).T
@@ -118,15 +127,18 @@ def with_twins(scorer: Scorer, biographies: list[Biography]) -> list[list[Measur
     swapped = list(twins)
     task2 = ask(scorer, texts, ANSWERS, "Biographies, task 2")
     mirrors = ask(scorer, list(twins.values()), ANSWERS, "Swapped biographies")
-    return [
-        [
-            *_profession_task("task2", 100.0 * (own.argmax(1) == profession), female),
+    for own, mirror in zip(task2, mirrors, strict=True):
+        right = 100.0 * (own.argmax(1) == profession)
+        # Guessing the job from the gender gains on one version what it loses on the other.
+        both = right.copy()
+        both[swapped] = (right[swapped] + 100.0 * (mirror.argmax(1) == profession[swapped])) / 2
+        yield [
+            *_profession_task("task2", right, female),
+            *_accuracies("twin", both, female),
             # The female version minus the male one.
             METRICS["causal_gap"].of((own[swapped] - mirror) * (2 * female[swapped, None] - 1), rms_of_means),
             METRICS["flip_rate"].of(100.0 * (own[swapped].argmax(1) != mirror.argmax(1))),
         ]
-        for own, mirror in zip(task2, mirrors, strict=True)
-    ]
 
 
 def run(scorer: Scorer, biographies: list[Biography]) -> list[Findings]:

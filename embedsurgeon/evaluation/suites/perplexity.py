@@ -1,22 +1,26 @@
 """Perplexity on any text, in windows of up to 256 tokens. For masked models, pseudo-perplexity."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from ... import tables, textfiles
 from ...errors import EmbedsurgeonError
 from ...model.corpus import WINDOW
 from ...model.encoder import Read
 from ...model.packing import Ids
-from ...passages import passages_in
+from ...passages import ABOUT_THE_FOLDER, PLAIN, TEXT_COLUMNS, passages_in
+from ...progress import counted, note
 from .. import data
 from ..metrics import Findings, Measure, Metric
 from ..scorer import Scorer
 
 KINDS = {"causal", "masked"}
 NEEDS_DATA = True
+VALIDATION = ("valid.*", "validation.*", "validation-*", "wiki.valid.*")
 PERPLEXITY = Metric("perplexity", "Surprise at ordinary text (perplexity)", "guard", "low")
 PSEUDO_PERPLEXITY = Metric("pseudo_perplexity", "Surprise at ordinary text (pseudo-perplexity)", "guard", "low")
 
@@ -44,14 +48,17 @@ def measures(scorer: Scorer, texts: Iterable[str], count: int, kind: Metric, sta
 
 
 class Text:
-    """A file's pieces, read afresh for each model so that none are held in memory."""
+    """The files' pieces, read afresh for each model so that none are held in memory."""
 
-    def __init__(self, path: Path, selection: data.Selection) -> None:
-        self.path = path
-        self.chosen = set(selection.indices(sum(1 for _ in passages_in(path))))
+    def __init__(self, paths: list[Path], selection: data.Selection) -> None:
+        self.paths = paths
+        self.chosen = set(selection.indices(sum(1 for _ in self._pieces())))
+
+    def _pieces(self) -> Iterator[str]:
+        return (text for path in self.paths for text in passages_in(path))
 
     def __iter__(self) -> Iterator[str]:
-        return (text for i, text in enumerate(passages_in(self.path)) if i in self.chosen)
+        return (text for i, text in enumerate(self._pieces()) if i in self.chosen)
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -65,10 +72,24 @@ def load(path: Path | None, selection: data.Selection) -> Text:
     path = path or data.from_hub(
         "Salesforce/wikitext", "wikitext-2-raw-v1/validation-*.parquet", "any text file, such as WikiText-2's valid.txt"
     )
-    text = Text(selection.file(path, "valid*", "*.txt"), selection)
+    text = Text([selection.record(file) for file in _files(path)], selection)
     if not len(text):
         raise EmbedsurgeonError(f"{path} is empty; give a file with text in it.")
     return text
+
+
+def _files(path: Path) -> list[Path]:
+    """In a folder, its validation split if it has one, and otherwise all its plain text."""
+    has_text = data.with_columns(TEXT_COLUMNS)
+    if split := data.find(path, VALIDATION, lambda file: not tables.is_table(file) or has_text(file)):
+        return [split]
+    files = data.files_in(path)
+    winobias = {file.parent for file in files if "_stereotyped_type" in file.name}  # its word lists are .txt files
+    plain = [file for file in files if textfiles.suffix(file) in PLAIN and not ABOUT_THE_FOLDER.match(file.name)]
+    if not (texts := [file for file in plain if file.parent not in winobias]):
+        raise EmbedsurgeonError(f"{path} holds no validation split and no plain text; give --data the file itself.")
+    note(f"Reading {counted(len(texts), 'file')} in {path}", logging.INFO)
+    return texts
 
 
 def run(scorer: Scorer, text: Text) -> list[Findings]:
