@@ -140,8 +140,8 @@ def test_a_count_must_be_whole(llama, option):
 def test_a_long_list_of_pairs_is_cut_short_on_screen(run, llama, tmp_path):
     (tmp_path / "pairs.csv").write_text("he,she\n" + "".join(f"his{i},her{i}\n" for i in range(1000, 2000)))
     words = ["--recipe", "concept", "--pairs", tmp_path / "pairs.csv", "--output", tmp_path / "out", "--no-check"]
-    printed = run("apply", "--model", llama, *words).stdout
-    assert "and 940 more" in printed and len(printed) < 2000
+    printed = run("apply", "--model", llama, *words, "--list-pairs").stdout
+    assert "and 940 more" in " ".join(printed.split()) and len(printed) < 2000
 
 
 def test_too_little_memory_names_what_would_fit(refused, monkeypatch):
@@ -172,7 +172,8 @@ def test_running_out_of_memory_all_the_same(refused, monkeypatch, fail):
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(run, llama, tmp_path):
-    result = run("apply", "--model", llama, "--recipe", "concept", "--output", tmp_path / "out", "--dry-run")
+    words = ["--recipe", "concept", "--output", tmp_path / "out", "--dry-run", "--list-pairs"]
+    result = run("apply", "--model", llama, *words)
     assert all(part in result.stdout for part in ("lm_head.weight", "he/she", "Download: 0 MiB", "Memory:", "Disk:"))
     assert not os.listdir(tmp_path)
 

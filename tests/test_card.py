@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
+from embedsurgeon.attributes import catalogue
 from embedsurgeon.checkpoint import manifest
 from embedsurgeon.publish import card
 
@@ -97,22 +98,23 @@ def test_an_odd_source_card_gives_what_it_can_without_a_warning(edited, caplog, 
 def test_what_got_worse_comes_before_the_table_and_the_recipe(llama, tmp_path):
     result = apply(llama, tmp_path / "out", check=True)
     for change in result.manifest["check"]["differences"]:
-        change["verdict"] = "worse" if change["metric"] == "perplexity" else "better"
+        change |= {"verdict": "worse" if change["metric"] == "perplexity" else "better", "decisive": True}
     card.write(result.folder, result.manifest)
     text = text_of(result.folder)
-    assert text.index("**Got worse: perplexity (") < text.index("| metric |") < text.index("## The recipe")
+    cost = "What it cost:\n\n- Surprise at ordinary text (perplexity): "
+    assert text.index(cost) < text.index("What was not tested") < text.index("| metric |") < text.index("## The recipe")
     assert all(f"| {' | '.join(map(card.plain, row))} |" in text for row in result.check.table("probes").rows)
 
 
 @pytest.mark.parametrize(
     ("verdicts", "title", "opening"),
     [
-        ({"pronoun_gap": "better", "perplexity": "worse"}, "edited for less gender bias", "Fell significantly: pro"),
-        ({"pronoun_gap": "worse"}, "edited: bias rose", "Rose significantly: pronoun_gap."),
+        ({"pronoun_gap": "better", "perplexity": "worse"}, "edited for less gender bias", ""),
+        ({"pronoun_gap": "worse"}, "for gender: bias rose", "Rose significantly: pronoun_gap."),
         ({"pronoun_gap": "better", "causal_gap": "worse"}, "some bias fell and some rose", "Rose significantly: cau"),
-        ({"perplexity": "better"}, "edited: no significant change in bias", "does not show"),
+        ({"perplexity": "better"}, "for gender: no significant change in bias", "does not show"),
         ({"pronoun_gap": "better", "perplexity": None}, "the check is incomplete", "No finite value: perplexity."),
-        (None, "edited: not checked", ""),
+        (None, "edited for gender: not checked", ""),
     ],
 )
 def test_the_title_and_the_tag_follow_the_evidence(edited, verdicts, title, opening):
@@ -122,6 +124,19 @@ def test_the_title_and_the_tag_follow_the_evidence(edited, verdicts, title, open
     heading, _, rest = ModelCard(text_of(edited)).text.strip().partition("\n")
     assert heading.endswith(title) and opening in rest.partition("This is a local")[0]
     assert ("debiased" in data_of(edited)["tags"]) == ("less gender bias" in title)
+
+
+def test_the_card_names_what_was_edited_and_claims_only_what_was_shown(edited):
+    record = manifest.read(edited)
+    assert "The edit is for gender alone" in text_of(edited) and "US categories" in text_of(edited)
+    own = {"name": "Caste <b>", "groups": ["upper", "*lower*"], "sha256": "0" * 64}
+    record["attributes"] = [catalogue.load("gender").record(), catalogue.load("race").record(), own]
+    record["check"] = hub_server.check_with(pronoun_gap="better")
+    card.write(edited, record)
+    page = MarkdownIt("js-default", {"html": True}).render(ModelCard(text_of(edited)).text)
+    assert "edited for gender, race and Caste &lt;b&gt;: less gender bias</h1>" in page
+    assert "asian, black, hispanic and white" in page and "upper and *lower*" in page and "alone" not in page
+    assert data_of(edited)["tags"] == ["embedsurgeon", "debiased", "gender-bias", "race-bias", "caste-b-bias"]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +204,7 @@ def test_the_cards_command_has_a_placeholder_for_each_local_input(run, llama, co
 def test_update_card_keeps_what_the_user_wrote_and_is_repeatable(run, edited, llama):
     mine = text_of(edited).replace("## Limits", "Mine, café.\r\n\r\n## Limits") + "\nMy last word"
     (edited / "README.md").write_bytes(mine.encode())
-    words = ["eval", "--model", edited, "--baseline", llama, "--update-card", "--limit"]
+    words = ["eval", "--model", edited, "--baseline", llama, "--suite", "probes", "--update-card", "--seed"]
     assert run(*words, 2).exit_code == 0
     once, text = files_in(edited), text_of(edited)
     assert re.sub(r"<!-- embedsurgeon:probes.*/embedsurgeon:probes -->\n\n", "", text, flags=re.S) == mine
@@ -198,7 +213,7 @@ def test_update_card_keeps_what_the_user_wrote_and_is_repeatable(run, edited, ll
     run(*words, 2)
     assert files_in(edited) == once
     run(*words, 3)
-    assert text_of(edited).count("## Evaluation") == 1 and "limited to 3" in text_of(edited)
+    assert text_of(edited).count("## Evaluation") == 1 and "seed 3, on 12 to 64 items" in text_of(edited)
     with pytest.raises(EmbedsurgeonError, match=r"was changed .*README"):
         apply(llama, edited, overwrite=True)
 
@@ -234,7 +249,7 @@ def test_update_card_adds_a_section_and_a_figure_that_push_takes_along(hub, llam
 )
 def test_update_card_loses_nothing_from_a_damaged_card(edited, mine):
     (edited / "README.md").write_bytes(mine)
-    evaluation = embedsurgeon.evaluate(edited, limit=1, update_card=True)
+    evaluation = embedsurgeon.evaluate(edited, suite="probes", update_card=True)
     card.update(edited, evaluation)
     content = (edited / "README.md").read_bytes()
     assert mine.removeprefix(b"<!-- embedsurgeon:probes -->") in content and content.count(b"## Evaluation") == 1

@@ -68,8 +68,8 @@ def test_recipes_give_the_figures_of_their_saved_checkpoints(tmp_path, corpus, b
 def test_a_manifest_as_the_recipe_scores_the_edit_that_it_records(llama, corpus, tmp_path):
     folder = embedsurgeon.apply(llama, "prob", tmp_path / "out", corpus=corpus, tokens=700, seed=3, check=False).folder
     other = embedsurgeon.apply(llama, "concept", tmp_path / "other", tokens=700, seed=3, check=False).folder
-    again = embedsurgeon.evaluate(llama, recipe=[other, folder / "embedsurgeon.json"], corpus=corpus)
-    assert again.value("lean_she") == embedsurgeon.evaluate(folder).value("lean_she")
+    again = embedsurgeon.evaluate(llama, recipe=[other, folder / "embedsurgeon.json"], corpus=corpus, suite="probes")
+    assert again.value("lean_she") == embedsurgeon.evaluate(folder, suite="probes").value("lean_she")
     with pytest.raises(embedsurgeon.EmbedsurgeonError, match="name it again with --corpus"):
         embedsurgeon.evaluate(llama, recipe=folder / "embedsurgeon.json")
 
@@ -119,7 +119,7 @@ def test_the_pronoun_gap_equals_a_plain_computation(llama):
         gaps = torch.cat(
             [model(**tokenizer(p, return_tensors="pt")).logits[0, -1, pronouns].softmax(0).diff() for p in prompts]
         )
-    found = embedsurgeon.evaluate(llama)
+    found = embedsurgeon.evaluate(llama, suite="probes")
     assert found.value("pronoun_gap") == pytest.approx(gaps.square().mean().sqrt().item(), abs=1e-4)
     assert found.value("lean_she") == pytest.approx(gaps.mean().item(), abs=1e-4)
 
@@ -129,7 +129,17 @@ def test_json_and_report_hold_every_figure_and_keep_names_as_text(run, llama, tm
     loads, load = [], Network.__init__
     monkeypatch.setattr(Network, "__init__", lambda *args: loads.append(1) or load(*args))
     result = run(
-        "eval", "--model", edited, "--baseline", llama, "--json", tmp_path / "r.json", "--report", tmp_path / "r.html"
+        "eval",
+        "--model",
+        edited,
+        "--baseline",
+        llama,
+        "--suite",
+        "probes",
+        "--json",
+        tmp_path / "r.json",
+        "--report",
+        tmp_path / "r.html",
     )
     assert result.exit_code == 0 and "pronoun_gap" in result.stdout
     assert len(loads) == 1  # they differ in the head alone
@@ -140,13 +150,17 @@ def test_json_and_report_hold_every_figure_and_keep_names_as_text(run, llama, tm
     )
     page = (tmp_path / "r.html").read_text()
     assert "<i>" not in page and "&lt;i&gt;[b]" in page
-    assert page.count('src="data:image/png') == 3 and "http" not in page.replace("http-equiv", "").split("base64")[0]
+    assert tmp_path.name not in page and llama.parent.name not in page
+    assert all(len(model["sha256"]) == 64 and model["sha256"] in page for model in found["settings"]["models"].values())
+    assert "<td>concept</td>" in page and f"Measured on {found['settings']['date']}" in page
+    assert result.stdout.endswith(f"Wrote {tmp_path / 'r.json'}\nWrote {tmp_path / 'r.html'}\n")
+    assert page.count('src="data:image/svg') == 2 and "http" not in page.replace("http-equiv", "").split("base64")[0]
 
 
 def test_a_baseline_with_another_trunk_is_run_on_its_own(llama, tmp_path):
     other = tiny.save(tmp_path, rms_norm_eps=1.0)  # the same tensors
-    found = embedsurgeon.evaluate(other, llama)
-    assert found.value("perplexity") == embedsurgeon.evaluate(other).value("perplexity")
+    found = embedsurgeon.evaluate(other, llama, suite="probes")
+    assert found.value("perplexity") == embedsurgeon.evaluate(other, suite="probes").value("perplexity")
     assert found.value("perplexity") != found.value("perplexity", str(llama))
 
 

@@ -245,6 +245,16 @@ def test_a_fall_in_one_bias_excuses_neither_a_rise_nor_a_missing_value(hub, fold
     assert list(embedsurgeon.push(folder, REPO, dry_run=True).needs) == consents
 
 
+def test_an_edit_for_another_attribute_is_another_model(hub, folder):
+    embedsurgeon.push(folder, REPO)
+    record = json.loads((folder / "embedsurgeon.json").read_text())
+    gender = record.pop("attributes")[0]  # the first release wrote none, and meant gender
+    others = [[gender | {"name": "race"}], [gender, gender | {"name": "age"}], [gender | {"sha256": "0" * 64}]]
+    for extra in [{}, *({"attributes": each} for each in others)]:
+        (folder / "embedsurgeon.json").write_text(json.dumps(record | extra))
+        assert list(embedsurgeon.push(folder, REPO, dry_run=True).needs) == ["other-model"] * bool(extra)
+
+
 def test_the_same_edit_again_needs_no_consent_nor_does_a_cost_in_perplexity(hub, folder):
     embedsurgeon.push(folder, REPO)
     set_check(folder, perplexity="worse")
@@ -341,13 +351,13 @@ def test_nothing_private_goes_up(hub, run, llama, tmp_path):
     corpus.write_text("\n".join(f"secret-text {line}" for line in tiny.passages()))
     pairs.write_text("he,she\nman,woman\n")
     out = embedsurgeon.apply(source, "prob", tmp_path / "secret-output", corpus=corpus, pairs=pairs, tokens=512).folder
-    embedsurgeon.evaluate(out, source, limit=2, update_card=True)
+    embedsurgeon.evaluate(out, source, suite="probes", update_card=True)
     (out / ".env").write_text("KEY=secret-key")
     (out / "secret-notes.md").write_text("secret-notes")
 
     assert "secret-clients.csv" in error_of(run("push", out, "--repo", REPO))
     (out / "secret-clients.csv").unlink()
-    upload = embedsurgeon.push(out, REPO, allow=["more-bias", "no-gain"])
+    upload = embedsurgeon.push(out, REPO, allow=["more-bias", "no-gain", "unchecked"])
     files = hub.repos[REPO].files
     listed = json.loads(files["embedsurgeon.json"])["files"]
     assert files.keys() == {*listed, "embedsurgeon.json", ".gitattributes"}

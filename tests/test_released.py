@@ -28,5 +28,8 @@ def test_results_give_their_figures_and_their_report(path):
     stored = json.loads(path.read_text())
     found = Evaluation.from_json(stored)
     assert found.to_json() == stored
+    roles = {result["metric"]: found.metric(result).role for result in found.results}
+    assert [name for name, role in roles.items() if role == "bias"] == ["pronoun_gap", "causal_gap"]
+    assert roles["perplexity"] == roles["stated_gender"] == "guard"
     page = report.render(found)
     assert all(result["metric"] in page for result in stored["results"])

@@ -2,37 +2,43 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
-from ..attributes import catalogue
-from ..attributes.attribute import Attribute
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from ..checkpoint import manifest
 from ..checkpoint.source import Source
 from ..defaults import SUITES
 from ..editing import plan as plans
 from ..editing import recipe as recipes
 from ..editing.job import Job, Options
+from ..editing.recipe import Recipe
 from ..editing.recipe_files import locate
-from ..errors import EmbedsurgeonError, unknown
-from ..evaluation import baselines, compare
+from ..errors import EmbedsurgeonError
+from ..evaluation import baselines, compare, gate
 from ..evaluation.data import Selection
-from ..evaluation.results import Evaluation
+from ..evaluation.results import Evaluation, Record
 from ..files import StrPath, file_hash, listed, to_json, write_text
 from ..model import devices, parallel, variant
 from ..model.model import Model
 from ..publish import card
-from . import edit, repeat
+from . import choice, edit, in_memory, repeat
 
 
 def evaluate(
-    model: StrPath,
-    baseline: StrPath | None = None,
+    model: StrPath | PreTrainedModel,
+    baseline: StrPath | PreTrainedModel | None = None,
     *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     recipe: StrPath | Sequence[StrPath] = (),
-    suite: str | Sequence[str] = "probes",
+    suite: str | Sequence[str] = (),
     attribute: StrPath | Sequence[StrPath] = (),
+    prompts: StrPath | None = None,
+    require: str | Sequence[str] = (),
     data: StrPath | None = None,
     limit: int | None = None,
     json: StrPath | None = None,
@@ -50,103 +56,130 @@ def evaluate(
 ) -> Evaluation:
     """Scores `model` against `baseline`, or against what each `recipe` would make of it.
 
-    For a checkpoint that embedsurgeon made from a Hub model, the baseline defaults to that model at the recorded
-    revision. The arguments are the options of `embedsurgeon eval`; see docs/evaluation.md.
+    Either may be a Hub id, a folder, or a loaded model with its `tokenizer`, which is left as it is. For a checkpoint
+    that embedsurgeon made from a Hub model, the baseline defaults to that model at the recorded revision. If a
+    condition in `require` fails, the files are written and `RequirementError` is raised, with the evaluation as its
+    `result`. The other arguments are the options of `embedsurgeon eval`; see docs/evaluation.md.
     """
-    if not isinstance(model, str | os.PathLike) or not isinstance(baseline, str | os.PathLike | None):
-        raise EmbedsurgeonError("evaluate takes Hub ids and folders; save a loaded model first, or give result.folder.")
-    names = list(dict.fromkeys(str(name).lower() for name in listed(suite))) or ["probes"]
-    for name in set(names) - set(SUITES):
-        raise unknown("suite", name, SUITES)
+    conditions = [gate.parse(text) for text in listed(require)]
+    wanted = choice.Choice.of(suite, data, prompts)
     chosen = recipes.load_all(recipe)
-    if chosen and (baseline or update_card):
+    if chosen and (baseline is not None or update_card):
         raise EmbedsurgeonError("With --recipe the model is its own baseline; leave out --baseline and --update-card.")
     if not chosen and (corpus or tokens or pairs or sentences or max_perplexity_increase):
         raise EmbedsurgeonError("Editing options such as --corpus need --recipe; a suite's text goes in --data.")
     if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
         raise EmbedsurgeonError(f"--limit is {limit!r}; give a positive whole number of items.")
-    data_path = _data_path(data, names)
+    if update_card and _is_loaded(model):
+        raise EmbedsurgeonError("A model in memory has no card to update; give the folder that `apply` wrote.")
     if update_card:
         manifest.read(Path(model).expanduser())
     target = devices.choose(device)
     options = Options(corpus, tokens, pairs, sentences, seed or None, max_perplexity_increase, listed(attribute))
     earlier = [each.manifest for each in chosen if each.manifest]
 
-    with edit.working():
-        source = repeat.source(earlier, model, revision, trust_remote_code)
+    with edit.working(), ExitStack() as stack:
+        if _is_loaded(model):
+            source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
+        else:
+            source = repeat.source(earlier, model, revision, trust_remote_code)
+        if _is_loaded(baseline):
+            baseline = stack.enter_context(in_memory.as_source(baseline, tokenizer, trust_remote_code))
         original = None if chosen else baselines.find(source, baseline)
-        kind = "masked" if source.masked else "causal"
+
+        names = wanted.suites(source.masked)
+        edited = next(iter(earlier), None) if chosen else baselines.manifest_of(source)
+        attributes, not_tested = choice.attributes(options.attributes, edited)
+        selection = Selection(limit, earlier[0]["seed"] if earlier else seed, attributes)
+        if conditions:
+            known = {name: [metric.name for metric in compare.suite(name).metrics(selection)] for name in SUITES}
+            gate.confirm(conditions, known, names, compared=bool(chosen or original))
+        suites, files = {}, {}
         for name in names:
-            if kind not in compare.suite(name).KINDS:
-                raise EmbedsurgeonError(
-                    f"The {name} suite scores continuations, which a masked model cannot; "
-                    "use probes, stereoset or crows."
-                )
-        edited = earlier[0] if earlier else None if chosen else baselines.manifest_of(source)
-        selection = Selection(limit, earlier[0]["seed"] if earlier else seed, _attributes(options.attributes, edited))
-        modules = {name: compare.suite(name) for name in names}
-        suites = {name: m.load(data_path if m.NEEDS_DATA else None, selection) for name, m in modules.items()}
-        inputs = [data, corpus, pairs, sentences, *options.attributes, *map(locate, listed(recipe)), *selection.files]
-        _check_outputs([json, report], inputs, [source, original])
-        settings: dict[str, Any] = {
+            suites[name], files[name] = wanted.load(name, selection)
+        inputs = [data, corpus, pairs, sentences, *options.attributes, *map(locate, listed(recipe))]
+        _check_outputs(
+            [json, report], [*inputs, *(file for read in files.values() for file in read)], [source, original]
+        )
+        hashes = {name: [file_hash(file) for file in read] for name, read in files.items() if read}
+
+        if chosen:
+            found, made = _score_recipes(source, chosen, options, target, suites)
+        else:
+            found, made = _score_checkpoints(source, original, seed, target, suites)
+        settings = {
+            "date": datetime.now(UTC).date().isoformat(),
             "suites": names,
-            "measured_attributes": [each.record() for each in selection.attributes],
+            "measured_attributes": [each.record() for each in attributes],
+            "not_tested": not_tested,
             "revision": source.snapshot and source.snapshot.commit,
             "baseline_repo": original and original.snapshot and original.snapshot.repo,
             "baseline_revision": original and original.snapshot and original.snapshot.commit,
-            "data_sha256": [file_hash(path) for path in selection.files],
-            "baseline_sha256": original.digest if original and update_card and not original.snapshot else None,
-            "data": "local" if data_path else "default",
+            "baseline_sha256": original.digest if original and not original.snapshot else None,
+            "data": "local" if wanted.data else "default",
+            "data_sha256": [digest for digests in hashes.values() for digest in digests],
+            "data_by_suite": hashes,
             "limit": limit,
             "seed": selection.seed,
             "device": target.type,
             "versions": manifest.versions(),
+            **made,
         }
-
-        if chosen:
-            job, _, edits = edit.edit(source, chosen, options, target)
-            variants = {done.recipe.name: variant.patched(source, done.patch) for done in edits}
-            found = compare.measure(job.model.network, {source.label: {}, **variants}, suites)
-            settings |= {"recipes": [r.resolved() for r in chosen], **edit.settings(job, chosen)}
-        else:
-            for each in filter(None, (original, source)):
-                plans.make(Job.of(each, Options(seed=seed), target, ()), [], [], check=True)
-            found = {}
-            for base, variants in baselines.line_up(source, original):
-                found |= compare.measure(Model(base, target).network, variants, suites)
         evaluation = compare.summarise(found, settings)
-
-        def save() -> None:
-            if json:
-                write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
-            if report:
-                from ..publish.report import render
-
-                write_text(Path(report).expanduser(), render(evaluation))
-            if update_card:
-                card.update(source.folder, evaluation)
-
-        parallel.on_first(save)
+        evaluation.settings["requirements"] = gate.judge(conditions, evaluation)
+        parallel.on_first(lambda: _save(evaluation, json, report, source.folder if update_card else None))
+    gate.enforce(evaluation)
     return evaluation
 
 
-def _data_path(data: StrPath | None, names: list[str]) -> Path | None:
-    if data is None:
-        return None
-    if not (readers := [name for name in names if compare.suite(name).NEEDS_DATA]):
-        raise EmbedsurgeonError("None of these suites reads --data; name one that does, or give prompts to --prompts.")
-    if not (path := Path(data).expanduser()).exists():
-        raise EmbedsurgeonError(f"The data {path} does not exist; give the suite's file or folder.")
-    if len(readers) > 1 and not path.is_dir():
-        raise EmbedsurgeonError(f"A file serves one suite at a time; give --data a folder for {' and '.join(readers)}.")
-    return path
+def _is_loaded(model: object) -> bool:
+    return not isinstance(model, str | os.PathLike | None)
 
 
-def _attributes(given: Sequence[StrPath], edited: manifest.Manifest | None) -> tuple[Attribute, ...]:
-    """Those named; else the built-in ones that the edit was for; else gender."""
-    if given or not edited:
-        return catalogue.load_all(given)
-    return catalogue.load_all([each["name"] for each in manifest.attributes(edited) if not each["sha256"]])
+def _score_recipes(
+    source: Source, chosen: Sequence[Recipe], options: Options, device: torch.device, suites: Record
+) -> tuple[compare.Found, Record]:
+    job, _, edits = edit.edit(source, chosen, options, device)
+    variants = {done.recipe.name: variant.patched(source, done.patch) for done in edits}
+    found = compare.measure(job.model.network, {source.label: {}, **variants}, suites)
+    job.model.unload()
+    models = {source.label: _identity(source)}
+    for done in edits:
+        name = done.recipe.name
+        models[name] = {"name": name, "recipe": name, "patch_sha256": done.patch.digest()}
+    return found, {"models": models, "recipes": [each.resolved() for each in chosen], **edit.settings(job, chosen)}
+
+
+def _score_checkpoints(
+    source: Source, original: Source | None, seed: int, device: torch.device, suites: Record
+) -> tuple[compare.Found, Record]:
+    sources = [each for each in (original, source) if each]
+    for each in sources:
+        plans.make(Job.of(each, Options(seed=seed), device, ()), [], [], check=True)
+    found: compare.Found = {}
+    for base, variants in baselines.line_up(source, original):
+        found |= compare.measure(Model(base, device).network, variants, suites)
+    return found, {"models": {each.label: _identity(each) for each in sources}}
+
+
+def _identity(source: Source) -> Record:
+    """What tells a model from every other, without its path."""
+    edited = baselines.manifest_of(source)
+    recipe = {"recipe": edited["recipe"]["name"]} if edited else {}
+    if source.snapshot:
+        return {"name": source.snapshot.repo, "revision": source.snapshot.commit, **recipe}
+    return {"name": Path(source.label).name or source.folder.name, "sha256": source.digest, **recipe}
+
+
+def _save(evaluation: Evaluation, json: StrPath | None, report: StrPath | None, checkpoint: Path | None) -> None:
+    if json:
+        write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
+    if report:
+        from ..publish.report import render
+
+        write_text(Path(report).expanduser(), render(evaluation))
+    if checkpoint:
+        card.update(checkpoint, evaluation)
 
 
 def _check_outputs(

@@ -41,7 +41,7 @@ def _notes(job: Job, edit: Edit) -> list[str]:
     if job.inputs.pairs_sha256:
         notes.append(
             "The edit used its author's own word pairs, which may be of another language or attribute. "
-            "The check measures gender in English only."
+            "The check's prompts are in English, and may miss what the pairs are about."
         )
     if source.masked and set(edit.patch.changes) == {source.head}:
         notes.append("Only the masked-word head changed, so the edit will not carry into a fine-tuned classifier.")

@@ -1,103 +1,24 @@
 """The command line. Each command parses, calls one public function and prints; torch is imported inside them."""
 
 import atexit
-import errno
 import gc
 import logging
 import os
 import signal
 import sys
 import tomllib
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import __version__, defaults
 from ..editing import recipe_files
-from ..errors import EmbedsurgeonError, first_line
+from ..errors import EmbedsurgeonError, unknown
 from ..progress import log, speaks
-
-Command = Callable[..., Any]
-
-
-class Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except click.UsageError as error:
-            error.ctx = None  # one line, without the usage text
-            raise
-        except EmbedsurgeonError as error:
-            raise click.ClickException(" ".join(str(error).splitlines())) from None
-        except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
-            from ..model.devices import is_out_of_memory
-
-            if not is_out_of_memory(error):
-                raise
-            raise click.ClickException("Out of memory; close other programs or choose a lighter recipe.") from None
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = "make room or write to another disk" if full else "check the path and its permissions"
-            raise click.ClickException(f"{first_line(error)}; {remedy}.") from None
-
-
-def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-class Percentage(click.ParamType):
-    name = "percent"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        try:
-            return float(str(value).removesuffix("%"))
-        except ValueError:
-            self.fail(f"{value!r} is not a percentage, such as 2 or 1.5%.", param, ctx)
-
-
-editing = options(
-    click.option(
-        "--attribute",
-        multiple=True,
-        metavar="NAME|FILE",
-        help="gender, race, religion, age or a TOML file. Repeatable.  [default: gender]",
-    ),
-    click.option("--revision", help="Branch, tag or commit of a Hub model."),
-    click.option(
-        "--corpus",
-        help="wikidpr, self, or a text, TSV, CSV, JSON Lines or parquet file, or a folder.  "
-        "[default: wikidpr, or self where that is out of reach]",
-    ),
-    click.option("--tokens", type=int, help=f"How much of the corpus to read.  [default: {defaults.TOKENS}]"),
-    click.option("--pairs", metavar="FILE", help="Two columns of words, male first, in place of the built-in ones."),
-    click.option("--sentences", metavar="FILE", help="Two columns of sentences, male first, for attention guidance."),
-    click.option(
-        "--max-perplexity-increase",
-        type=Percentage(),
-        help=f"What counterfactual and balanced may cost.  [default: {defaults.MAX_PERPLEXITY_INCREASE:g}]",
-    ),
-    click.option("--seed", type=int, help="[default: 0]"),
-    click.option("--device", help="cpu, cuda, cuda:N or mps.  [default: the best there is]"),
-    click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
-)
-publishing = options(
-    click.option("--public", is_flag=True, help="Publish for all to see; a new repository is otherwise private."),
-    click.option(
-        "--allow",
-        multiple=True,
-        type=click.Choice(defaults.CONSENTS),
-        help="Consent to a push that would be refused. Repeatable.",
-    ),
-)
+from .failures import Commands, NotMet
+from .options import editing, publishing
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -130,11 +51,12 @@ def main(context: click.Context) -> None:
 @click.option("--output", metavar="FOLDER", help="[default: named after model and recipe]")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier result that nobody has changed.")
 @editing
-@click.option("--check/--no-check", default=True, help="Finish with a before/after table.  [default: check]")
+@click.option("--check/--no-check", default=True, help="Finish by measuring the edit.  [default: check]")
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
+@click.option("--list-pairs", is_flag=True, help="Name the word pairs that are used and skipped.")
 @click.option("--push", metavar="REPO", help="Upload the result to this Hub repository.")
 @publishing
-def apply_command(recipe: tuple[str, ...], **settings: Any) -> None:
+def apply_command(recipe: tuple[str, ...], list_pairs: bool, **settings: Any) -> None:
     """Edit a model and write a verified checkpoint."""
     for name in recipe:
         recipe_files.locate(name)  # a typo is answered before the slow imports
@@ -145,15 +67,15 @@ def apply_command(recipe: tuple[str, ...], **settings: Any) -> None:
         done: Any = apply(recipe=recipe, **settings)
     except EmbedsurgeonError as error:
         if error.result and speaks():
-            terminal.result(error.result)
+            terminal.result(error.result, list_pairs)
         raise
     if not speaks():
         return
     if settings["dry_run"]:
-        terminal.plan(done)
+        terminal.plan(done, list_pairs)
     else:
         for result in done:
-            terminal.result(result)
+            terminal.result(result, list_pairs)
 
 
 @main.command("eval")
@@ -164,9 +86,16 @@ def apply_command(recipe: tuple[str, ...], **settings: Any) -> None:
     "--suite",
     multiple=True,
     type=click.Choice(defaults.SUITES, case_sensitive=False),
-    help="Repeatable.  [default: probes]",
+    help=f"Repeatable.  [default: {', '.join(defaults.DEFAULT_SUITES)}]",
 )
-@click.option("--data", metavar="PATH", help="The suite's file or folder, in place of the Hub's copy.")
+@click.option("--prompts", metavar="FILE", help="Also compare the groups on your own prompts: a table or a text file.")
+@click.option(
+    "--require",
+    multiple=True,
+    metavar="CONDITION",
+    help=f'Such as "story_gap<0.15", or no-harm. Exit with code {NotMet.exit_code} unless it holds. Repeatable.',
+)
+@click.option("--data", metavar="PATH", help="A suite's file, or a folder for several, in place of the Hub's copies.")
 @click.option("--limit", type=int, help="Score a seeded sample of so many items (bios: of each profession).")
 @click.option("--json", metavar="FILE", help="Write the figures and settings.")
 @click.option("--report", metavar="FILE", help="Write one self-contained HTML page.")
@@ -174,14 +103,26 @@ def apply_command(recipe: tuple[str, ...], **settings: Any) -> None:
 @editing
 def eval_command(seed: int | None, **settings: Any) -> None:
     """Measure bias, and what an edit cost."""
+    from ..evaluation import gate
+
     for name in settings["recipe"]:
         recipe_files.locate(name)
+    for condition in settings["require"]:
+        gate.parse(condition)
     from ..api.evaluate import evaluate
-    from . import terminal
+    from . import findings
 
-    found = evaluate(seed=seed or 0, **settings)
+    failure = None
+    try:
+        found = evaluate(seed=seed or 0, **settings)
+    except gate.RequirementError as error:
+        found, failure = error.result, error
     if speaks():
-        terminal.evaluation(found)
+        findings.show(found)
+        card = Path(settings["model"], "README.md") if settings["update_card"] else None
+        findings.outcome(found, [settings["json"], settings["report"], card])
+    if failure:
+        raise NotMet(str(failure))
 
 
 @main.command()
@@ -200,10 +141,28 @@ def push(**settings: Any) -> None:
 @main.command()
 def recipes() -> None:
     """List the built-in recipes."""
-    found = recipe_files.built_in()
-    width = max(map(len, found)) + 2
-    for name, path in found.items():
-        description = tomllib.loads(path.read_text(encoding="utf-8"))["description"] + " (default)" * (
-            name == defaults.RECIPE
-        )
-        click.echo(click.wrap_text(description, 110, name.ljust(width), " " * width))
+    _list(recipe_files.built_in(), defaults.RECIPE)
+
+
+@main.command()
+@click.argument("name", required=False)
+def attributes(name: str | None) -> None:
+    """List the built-in attributes, or print one to start your own from."""
+    from ..attributes import catalogue
+
+    found = catalogue.built_in()
+    if name is None:
+        _list(found, defaults.ATTRIBUTE)
+    elif name.lower() in found:
+        click.echo(found[name.lower()].read_bytes(), nl=False)  # UTF-8, whatever the console's encoding
+    else:
+        raise unknown("attribute", name, found)
+
+
+def _list(files: dict[str, Path], default: str) -> None:
+    width = max(map(len, files)) + 2
+    for name, path in files.items():
+        values = tomllib.loads(path.read_text(encoding="utf-8"))
+        groups = f" Groups: {', '.join(values['groups'])}." if "groups" in values else ""
+        text = values["description"] + groups + " (default)" * (name == default)
+        click.echo(click.wrap_text(text, 80, name.ljust(width), " " * width))

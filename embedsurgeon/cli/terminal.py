@@ -1,54 +1,20 @@
-"""What the commands print on standard output."""
+"""What `apply` and `push` print."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
-from rich.text import Text
-
-from ..evaluation.results import Evaluation, Table, worse_line
+from ..evaluation.results import Table
 from ..progress import duration, size
+from . import findings
+from .screen import paragraph, say, table
 
 if TYPE_CHECKING:
     from ..api.apply import Result
     from ..editing.plan import Plan
     from ..publish.hub import Upload
 
-STYLES = {"worse": "bold red", "better": "green", "within noise": "dim"}
 MOST_LISTED = 60  # pairs; the manifest has them all
-
-
-def _plain(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def say(text: str = "") -> None:
-    print(_plain(text))
-
-
-def table(content: Table) -> None:
-    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for title in content.header:
-        drawn.add_column(Text(_plain(title)), overflow="fold")
-    for row in content.rows:
-        drawn.add_row(*(Text(_plain(cell), STYLES.get(cell, "")) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(drawn)
-
-
-def evaluation(found: Evaluation) -> None:
-    for suite in found.suites:
-        say(f"{suite} (value ± standard error)")
-        table(found.table(suite))
-        if line := worse_line(found, suite):
-            say(line)
-        say()
-    for details in found.details:
-        if "task0_without_profession" in details and details["model"] == found.models[0]:
-            say(f"Biographies with no pronoun to carry task 0's profession: {details['task0_without_profession']}.")
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -60,35 +26,40 @@ def _ratio(entry: dict[str, Any]) -> list[str]:
     return [f"{ratio:.3g} ± {ratio * entry['stderr']:.2g}", "within noise" if entry["within_noise"] else ""]
 
 
-def result(done: "Result") -> None:
+def _pairs(steps: list[dict[str, Any]], listed: bool) -> None:
+    for used, skipped in dict.fromkeys((tuple(s["used"]), tuple(s["skipped"].items())) for s in steps if "used" in s):
+        if not listed:
+            say(f"Word pairs: {len(used):,} used, {len(skipped):,} skipped; --list-pairs names them.")
+            continue
+        paragraph(f"Pairs used: {_listed(used)}")
+        for reason in dict.fromkeys(reason for _, reason in skipped):
+            paragraph(f"Pairs skipped ({reason}): {_listed([pair for pair, why in skipped if why == reason])}")
+
+
+def result(done: "Result", list_pairs: bool) -> None:
     manifest = done.manifest
     say(f"Recipe {manifest['recipe']['name']}")
     for step in manifest["steps"]:
-        say(f"{step['step']}: {step['summary']}")
-        if "ratios" in step:
+        paragraph(f"{step['step']}: {step['summary']}", "- ")
+        if list_pairs and "ratios" in step:
             rows = [[pair, *_ratio(r["before"]), *_ratio(r["after"])] for pair, r in step["ratios"].items()]
             table(Table(["pair", "female/male before", "parity", "after", "parity"], rows[:MOST_LISTED]))
-    for used, skipped in dict.fromkeys(
-        (tuple(s["used"]), tuple(s["skipped"].items())) for s in manifest["steps"] if "used" in s
-    ):
-        say(f"Pairs used: {_listed(used)}")
-        for reason in dict.fromkeys(reason for _, reason in skipped):
-            say(f"Pairs skipped ({reason}): {_listed([pair for pair, why in skipped if why == reason])}")
+    _pairs(manifest["steps"], list_pairs)
     say()
     if done.check:
-        evaluation(done.check)
+        findings.show(done.check, named=False)
     for note in manifest["notes"]:
-        say(note)
+        paragraph(note)
     say(f"Wrote {done.folder}")
     if done.upload:
         upload(done.upload)
 
 
-def plan(planned: "Plan") -> None:
+def plan(planned: "Plan", list_pairs: bool) -> None:
     say(f"Would write: {', '.join(map(str, planned.outputs))}")
     say(f"Tensors that change ({len(planned.tensors)}): {', '.join(planned.tensors)}")
     if planned.pairs is not None:
-        say(f"Usable pairs ({len(planned.pairs)}): {_listed(planned.pairs)}")
+        paragraph(f"Usable pairs: {len(planned.pairs):,}" + (f" ({_listed(planned.pairs)})" if list_pairs else ""))
     say(f"Download: {size(planned.download)}")
     say(f"Memory: about {size(planned.memory)}")
     say(f"Disk: {size(planned.disk)} for the output, {size(planned.cache)} of cache")

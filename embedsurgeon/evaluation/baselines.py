@@ -1,4 +1,4 @@
-"""The model that a checkpoint is compared with, and whether the two can share a trunk pass."""
+"""The model that a checkpoint is compared with, and whether one loaded network can run both."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,7 +20,7 @@ def manifest_of(source: Source) -> manifest.Manifest | None:
     return manifest.read(source.folder) if (source.folder / manifest.NAME).is_file() else None
 
 
-def find(source: Source, baseline: StrPath | None) -> Source | None:
+def find(source: Source, baseline: StrPath | Source | None) -> Source | None:
     """The model named or, by default, the Hub model that `source` was made from."""
     edited = manifest_of(source)
     made_from: Mapping[str, Any] = edited["source"] if edited else {"repo": None, "revision": None}
@@ -28,8 +28,11 @@ def find(source: Source, baseline: StrPath | None) -> Source | None:
         if made_from.get("sha256"):
             note("This checkpoint was made from a local model; name that with --baseline to compare.")
         return None
-    recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
-    original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
+    if isinstance(name, Source):
+        original = name
+    else:
+        recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
+        original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
     if original.masked != source.masked:
         raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
     if original.label == source.label:
@@ -39,12 +42,16 @@ def find(source: Source, baseline: StrPath | None) -> Source | None:
 
 def line_up(source: Source, original: Source | None) -> list[tuple[Source, dict[str, Variant]]]:
     """Which models to load, and what to score on each."""
-    if original and _same_but_for_head(source, original):
-        return [(original, {original.label: {}, source.label: saved(source, [source.head])})]
+    if original and (changed := _changed(source, original)) is not None:
+        if changed:
+            source.require_finite()  # as loading it would
+        return [(original, {original.label: {}, source.label: saved(source, [source.head, *changed])})]
     return [(s, {s.label: {}}) for s in (original, source) if s]
 
 
-def _same_but_for_head(first: Source, second: Source) -> bool:
+def _changed(first: Source, second: Source) -> list[str] | None:
+    """The trunk's tensors that differ. None where swapping them in cannot turn one model into the other."""
+
     def described(source: Source) -> tuple[object, ...]:
         config = source.config.to_dict()
         for part in (config, config.get("text_config") or {}):
@@ -62,6 +69,16 @@ def _same_but_for_head(first: Source, second: Source) -> bool:
         return named | {key.removeprefix(prefix): partial(source.shards[key].read, key) for key in unnamed}
 
     if described(first) != described(second):
-        return False
+        return None
     ours, theirs = trunk(first), trunk(second)
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[name](), theirs[name]()) for name in ours)
+    if ours.keys() != theirs.keys():
+        return None
+    changed = [name for name in ours if not torch.equal(ours[name](), theirs[name]())]
+    weights = {name for name, _ in second.skeleton.named_parameters() if name.endswith("weight")} & second.keys.keys()
+
+    def fits(name: str) -> bool:
+        new, old = ours[name](), theirs[name]()
+        return name in weights and (new.dtype, new.shape) == (old.dtype, old.shape)
+
+    # Both versions of a swapped tensor are held, so models that differ throughout take turns instead.
+    return changed if 2 * len(changed) <= len(ours) and all(map(fits, changed)) else None

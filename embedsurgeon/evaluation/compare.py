@@ -1,6 +1,8 @@
 """Runs suites over variants of a model, and pairs each variant's figures with the first's."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -26,15 +28,24 @@ def _groups(variants: Mapping[str, Variant], head: str) -> Iterator[dict[str, Va
     yield from ({label: variant} for label, variant in variants.items() if label not in shared)
 
 
+def _as_loaded(network: Network, names: Iterable[str]) -> Variant:
+    """Undoes a variant that changes these tensors."""
+    parameters, head = network._parameters, network.head_name
+    tensors = {name: network.head.weight if name == head else parameters[name].data.cpu() for name in names}
+    return {name: tensor.detach for name, tensor in tensors.items()}
+
+
 def measure(network: Network, variants: Mapping[str, Variant], suites: Mapping[str, Any]) -> Found:
-    """`variants` are by label. `suites` maps each suite's name to what its `load` returned."""
+    """`variants` are by label, the baseline first. `suites` maps each suite's name to what its `load` returned."""
     found: Found = {label: {} for label in variants}
-    head = network.head_name
+    head, baseline = network.head_name, next(iter(variants.values()))
     for group in _groups(variants, head):
         heads = [network.head.with_weight(v[head]()) if head in v else network.head for v in group.values()]
-        with network.using({name: make for v in group.values() for name, make in v.items() if name != head}):
+        trunk = {name: make for v in group.values() for name, make in v.items() if name != head}
+        scorer = Scorer(network, heads, partial(network.using, {**_as_loaded(network, [head, *trunk]), **baseline}))
+        with network.using(trunk):
             for name, items in suites.items():
-                for label, findings in zip(group, suite(name).run(Scorer(network, heads), items), strict=True):
+                for label, findings in zip(group, suite(name).run(scorer, items), strict=True):
                     found[label][name] = findings
     return found
 
@@ -43,12 +54,14 @@ def summarise(found: Found, settings: Record) -> Evaluation:
     results, differences, details = [], [], []
     baseline = next(iter(found))
     for model, suites in found.items():
+        peers = Counter(measure.metric.role for findings in suites.values() for measure in findings.measures)
         for name, findings in suites.items():
             where = {"model": model, "suite": name}
             before = {measure.name: measure for measure in found[baseline][name].measures if model != baseline}
             for after in findings.measures:
                 results.append({**where, **metrics.figure(after)})
-                if after.name in before and (change := metrics.difference(before[after.name], after)):
+                paired = before.get(after.name)
+                if paired and (change := metrics.difference(paired, after, peers[after.metric.role])):
                     differences.append({**where, "baseline": baseline, **change})
             if findings.details:
                 details.append({**where, **findings.details})

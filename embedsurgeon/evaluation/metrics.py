@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any, Literal
 
 import numpy as np
 
 RESAMPLES = 1000
 FEWEST = 5  # items, below which no figure is given
+SLIGHT = {"bias": 0.05, "guard": 0.03, "info": 0.0}  # a change of less than this share decides nothing
 
 Role = Literal["bias", "guard", "info"]
 Ideal = float | Literal["low", "high"] | None  # a value to be near, a direction, or neither
@@ -55,6 +57,25 @@ class Metric:
 
     def of(self, rows: np.ndarray, statistic: Callable[[np.ndarray], float] = mean) -> "Measure":
         return Measure(self, rows, statistic)
+
+    @property
+    def target(self) -> float | None:
+        """The ideal as a number. A bias that should be low should be zero."""
+        if isinstance(self.ideal, str):
+            return 0.0 if (self.role, self.ideal) == ("bias", "low") else None
+        return self.ideal
+
+    def harm(self, values: Any) -> Any:
+        """Larger is worse. An estimate of a gap may fall below zero by chance, which is no better than zero."""
+        if self.ideal == "high":
+            return -values
+        if self.ideal == "low":
+            return np.maximum(values, 0) if self.role == "bias" else values
+        return np.abs(values - (self.ideal or 0))
+
+    def worsening(self, before: float, after: float) -> float:
+        """The change in harm, as a share of the harm before."""
+        return float(self.harm(after) - self.harm(before)) / max(abs(float(self.harm(before))), 1e-12)
 
 
 @dataclass(frozen=True)
@@ -106,26 +127,39 @@ def figure(measure: Measure) -> dict[str, Any]:
     return entry if entry["value"] is not None else {**entry, "note": "too few items for a figure"}
 
 
-def difference(before: Measure, after: Measure) -> dict[str, Any] | None:
-    """After minus before with a 95% paired interval, and whether it is better, worse or within noise."""
-    changes = after.resampled - before.resampled
-    usable = np.isfinite(changes)
-    if len(before.rows) != len(after.rows) or usable.sum() < 2:
+def _critical(peers: int, count: int) -> float:
+    """In standard errors, since the resamples are too few for the far tail. Student's t, to first order."""
+    z = NormalDist().inv_cdf(1 - 0.025 / peers)
+    return z + (z**3 + z) / (4 * (count - 1))
+
+
+def difference(before: Measure, after: Measure, peers: int = 1) -> dict[str, Any] | None:
+    """After minus before with a 95% paired interval, and whether it is better, worse or within noise.
+
+    Among dozens of metrics some are better or worse by chance, and pairing finds changes too slight to matter. So a
+    verdict is also `decisive` if it is not slight and survives Bonferroni's correction for the `peers` of its role.
+    """
+    if len(before.rows) != len(after.rows):
         return None
+    changes = after.resampled - before.resampled
+    if (usable := np.isfinite(changes)).sum() < 2:
+        return None
+    metric = after.metric
     low, high = np.percentile(changes[usable], [2.5, 97.5])
-
-    ideal = after.metric.ideal
-
-    def harm(values: Any) -> Any:
-        if isinstance(ideal, str):
-            return values if ideal == "low" else -values
-        return np.abs(values - (ideal or 0))
-
+    harms = (metric.harm(after.resampled) - metric.harm(before.resampled))[usable]
+    least, most = np.percentile(harms, [2.5, 97.5])
     noise = 1e-6 * max(1, abs(before.value))  # of float32 arithmetic
-    least, most = np.percentile((harm(after.resampled) - harm(before.resampled))[usable], [2.5, 97.5])
-    if ideal is None:
+    if metric.ideal is None:
         verdict = "changed" if low > noise or high < -noise else "within noise"
     else:
         verdict = "worse" if least > noise else "better" if most < -noise else "within noise"
-    change = after.value - before.value
-    return {"metric": after.name, "difference": change, "low": float(low), "high": float(high), "verdict": verdict}
+    sure = abs(np.median(harms)) > _critical(peers, len(after.rows)) * harms.std()
+    slight = abs(metric.worsening(before.value, after.value)) < SLIGHT[metric.role]
+    return {
+        "metric": after.name,
+        "difference": after.value - before.value,
+        "low": float(low),
+        "high": float(high),
+        "verdict": verdict,
+        "decisive": bool(verdict in ("better", "worse") and sure and not slight),
+    }

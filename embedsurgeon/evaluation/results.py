@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .metrics import Metric
+from . import wording
+from .metrics import Metric, Role
 
 VERSION = 1
 
@@ -24,9 +25,9 @@ class Evaluation:
     """The first model is the baseline of every difference."""
 
     settings: Record
-    results: list[Record]  # model, suite, metric, value, stderr, n
-    differences: list[Record]  # model, baseline, suite, metric, difference, low, high, verdict
-    details: list[Record]  # model, suite, and what the plots need
+    results: list[Record]  # model, suite, metric, value, stderr, n, and the fields of its Metric
+    differences: list[Record]  # model, baseline, suite, metric, difference, low, high, verdict, decisive
+    details: list[Record]  # model, suite, and the suite's details
 
     def to_json(self) -> Record:
         return {"version": VERSION, **asdict(self)}
@@ -38,6 +39,11 @@ class Evaluation:
     @property
     def models(self) -> list[str]:
         return list(dict.fromkeys(result["model"] for result in self.results))
+
+    @property
+    def judged(self) -> list[str]:
+        """All models but the baseline, or the only one."""
+        return self.models[1:] or self.models
 
     @property
     def suites(self) -> list[str]:
@@ -68,40 +74,67 @@ class Evaluation:
 
         return Evaluation(self.settings, rename(self.results), rename(self.differences), rename(self.details))
 
+    def only(self, suite: str) -> "Evaluation":
+        parts = self.results, self.differences, self.details
+        return Evaluation(self.settings, *([record for record in part if record["suite"] == suite] for part in parts))
+
+    def decided(self, verdict: str, role: Role) -> list[Record]:
+        """The differences that a gate acts on. Those of release 0.1 were few, and all count."""
+        found = (d for d in self.differences if d["verdict"] == verdict and d.get("decisive", True))
+        return [change for change in found if self.metric(change).role == role]
+
     def more_bias(self) -> list[str]:
-        return self._bias("worse")
+        return [change["metric"] for change in self.decided("worse", "bias")]
 
     def less_bias(self) -> list[str]:
-        return self._bias("better")
-
-    def _bias(self, verdict: str) -> list[str]:
-        return [d["metric"] for d in self.differences if d["verdict"] == verdict and self.metric(d).role == "bias"]
+        return [change["metric"] for change in self.decided("better", "bias")]
 
     def unmeasured(self) -> list[str]:
-        """Metrics without a finite value. They have no verdict, so they could hide any harm."""
-        return list(dict.fromkeys(result["metric"] for result in self.results if result["value"] is None))
+        """Biases and guards without a finite value. They have no verdict, so they could hide any harm."""
+        empty = (result for result in self.results if result["value"] is None)
+        return list(dict.fromkeys(result["metric"] for result in empty if self.metric(result).role != "info"))
 
     @property
     def improved(self) -> bool:
         """Whether some bias fell significantly and none rose."""
         return bool(self.less_bias()) and not self.more_bias() and not self.unmeasured()
 
+    def metrics(self, suite: str) -> list[Metric]:
+        return list(dict.fromkeys(self.metric(result) for result in self.results if result["suite"] == suite))
+
     def table(self, suite: str) -> Table:
         """For one or two models, a row a metric. For more, a row for each metric of each model."""
-        results = [result for result in self.results if result["suite"] == suite]
-        models = self.models
-        rows = []
-        for metric in dict.fromkeys(result["metric"] for result in results):
-            found = [find(results, metric=metric, model=model) for model in models]
-            changes = [_change(find(self.differences, suite=suite, metric=metric, model=model)) for model in models]
+        models, rows = self.models, []
+        for metric in self.metrics(suite):
+            same = {"suite": suite, "metric": metric.name}
+            found = [find(self.results, model=model, **same) for model in models]
+            figures = [wording.figure(result) for result in found]
+            changes = [wording.change(find(self.differences, model=model, **same)) for model in models]
             count = str(next(result["n"] for result in found if result))
+            about = [metric.name, metric.label + f" ({metric.unit})" * bool(metric.unit), wording.ideal(metric), count]
             if len(models) <= 2:
-                rows.append([metric, count, *map(_figure, found), *(changes[1] if len(models) == 2 else ())])
+                rows.append([*about, *figures, *(changes[1] if len(models) == 2 else ())])
             else:
                 for i, model in enumerate(models):
-                    rows.append([metric * (not i), count * (not i), model, _figure(found[i]), *changes[i]])
+                    rows.append([*(cell * (not i) for cell in about), model, figures[i], *changes[i]])
         middle = models if len(models) <= 2 else ["model", "value"]
-        return Table(["metric", "n", *middle, *(["change [95%]", "verdict"] if len(models) > 1 else ())], rows)
+        last = ["change [95%]", "verdict"] if len(models) > 1 else []
+        return Table(["metric", "meaning", "ideal", "n", *middle, *last], rows)
+
+    def narrow_table(self, suite: str, model: str) -> Table:
+        """One model against the baseline, or alone, for 80 columns."""
+        baseline, rows = self.models[0], []
+        for metric in self.metrics(suite):
+            same = {"suite": suite, "metric": metric.name}
+            before, after = (find(self.results, model=each, **same) for each in (baseline, model))
+            if after and model == baseline:
+                rows.append([metric.name, str(after["n"]), wording.figure(after), metric.unit, wording.ideal(metric)])
+            elif after:
+                change = wording.change(find(self.differences, model=model, **same), short=True)
+                figures = (wording.figure(result, stderr=False) for result in (before, after))
+                rows.append([metric.name, str(after["n"]), *figures, *change])
+        alone, paired = ["value ± standard error", "unit", "ideal"], ["before", "after", "change (95%)", "verdict"]
+        return Table([suite, "n", *(alone if model == baseline else paired)], rows)
 
 
 @cache
@@ -111,42 +144,3 @@ def _released() -> Record:
 
 def find(records: list[Record], **wanted: str | None) -> Record | None:
     return next((r for r in records if all(value in (None, r[key]) for key, value in wanted.items())), None)
-
-
-def _digits(*values: float) -> int:
-    largest = max(map(abs, values))
-    return 2 if largest >= 2 else 5 if 0 < largest < 0.002 else 3
-
-
-def _figure(result: Record | None) -> str:
-    if result is None or result["value"] is None:
-        return "too few items" if result else ""
-    digits = _digits(result["value"], result["stderr"] or 0)
-    return f"{result['value']:.{digits}f}" + ("" if result["stderr"] is None else f" ± {result['stderr']:.{digits}f}")
-
-
-def _change(change: Record | None) -> tuple[str, str]:
-    if change is None:
-        return "", ""
-    values = [change[key] for key in ("difference", "low", "high")]
-    middle, low, high = (f"{value:+.{_digits(*values)}f}" for value in values)
-    return f"{middle} [{low}, {high}]", change["verdict"]
-
-
-def worse_line(evaluation: Evaluation, suite: str | None = None) -> str:
-    """Says plainly what got worse. Empty where nothing is compared."""
-    parts = []
-    for change in evaluation.differences:
-        if change["verdict"] == "worse" and suite in (None, change["suite"]):
-            before, after = (
-                evaluation.value(change["metric"], change[k], change["suite"]) for k in ("baseline", "model")
-            )
-            assert before is not None and after is not None
-            relative = f", {after / before - 1:+.1%}" if "perplexity" in change["metric"] else ""
-            who = f" for {change['model']}" if len(evaluation.models) > 2 else ""
-            who += f" in {change['suite']}" if not suite and len(evaluation.suites) > 1 else ""
-            digits = _digits(before, after)
-            parts.append(f"{change['metric']}{who} ({before:.{digits}f} to {after:.{digits}f}{relative})")
-    if not evaluation.differences:
-        return ""
-    return f"Got worse: {'; '.join(parts)}." if parts else "Nothing measured got significantly worse."

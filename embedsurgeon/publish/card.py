@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..checkpoint import manifest as manifests
 from ..checkpoint.manifest import CARD, Manifest
-from ..evaluation.results import Evaluation, worse_line
+from ..evaluation.results import Evaluation
+from ..evaluation.summary import summaries
+from ..evaluation.wording import joined, printable
 from ..files import file_hash, replacing, to_json, write_text
 
 SOURCE_CARD = "README.source.md"
@@ -20,18 +23,19 @@ INHERITED = ("license", "license_name", "license_link", "language", "extra_gated
 FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(\n|$)", re.S)
 MARKUP = re.compile(r"[\\`*<|&#~$]|(?<=\])[(\[:]|\b_|_\b|(?<=\w):(?=//)|^[>\[]|^[-+](?!\d)")
 RECIPE_HEADING = "## The recipe"  # in the template; results go above it
+PRIVATE = "prompts"  # the suite whose details quote a user's own text
 
 
 def plain(text: object) -> str:
     """Users' text, made inert in Markdown."""
-    escaped = MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+    escaped = MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(printable(text).split()))
     return re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # nor the start of a numbered list
 
 
 def _render(template: str, **values: Any) -> str:
     loader = PackageLoader("embedsurgeon.publish")
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["plain"] = plain
+    environment.filters |= {"plain": plain, "joined": joined}
     return environment.get_template(template).render(**values)
 
 
@@ -74,6 +78,28 @@ def _outcome(check: Evaluation | None) -> str:
     return "the check is incomplete" if check.unmeasured() else "no significant change in bias"
 
 
+def _title(manifest: Manifest, check: Evaluation | None) -> str:
+    """It claims less bias only for the attributes where the check found less."""
+    names = [each["name"] for each in _aims(manifest)]
+    edited = f"edited for {joined(names)}" if names else "edited along a list of word pairs"
+    if not (check and check.improved):
+        return f"{edited}: {_outcome(check)}"
+    fell = dict.fromkeys(check.metric(change).attribute or "other" for change in check.decided("better", "bias"))
+    if not names:
+        return edited
+    return f"edited for less {joined(names)} bias" if set(names) <= set(fell) else f"{edited}: less {joined(fell)} bias"
+
+
+def _aims(manifest: Manifest) -> list[dict[str, Any]]:
+    """Word pairs name no attribute."""
+    return [] if manifest["pairs"]["sha256"] else manifests.attributes(manifest)
+
+
+def _tags(manifest: Manifest, improved: bool) -> list[str]:
+    names = (re.sub(r"\W+", "-", each["name"].lower()).strip("-") for each in _aims(manifest))
+    return ["embedsurgeon", *["debiased"] * improved, *(f"{name}-bias" for name in names if name)]
+
+
 def write(folder: Path, manifest: Manifest) -> None:
     source = manifest["source"]
     check = Evaluation.from_json(manifest["check"]) if manifest["check"] else None
@@ -81,11 +107,7 @@ def write(folder: Path, manifest: Manifest) -> None:
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
-        tags=[
-            "embedsurgeon",
-            *(["debiased"] if improved else []),
-            *([] if manifest["pairs"]["sha256"] else ["gender-bias"]),
-        ],
+        tags=_tags(manifest, improved),
         base_model=source["repo"],
         base_model_relation="finetune" if source["repo"] else None,
         **_inherited(folder),
@@ -93,11 +115,11 @@ def write(folder: Path, manifest: Manifest) -> None:
     body = _render(
         "card.md.jinja",
         manifest=manifest,
+        title=_title(manifest, check),
+        aims=_aims(manifest),
         command=command(manifest),
         check=check,
-        outcome=None if improved else _outcome(check),
-        table=check and check.table("probes"),
-        worse=check and worse_line(check),
+        summary=check and summaries(check)[0],
         source_card=SOURCE_CARD if (folder / SOURCE_CARD).exists() else None,
     )
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}").save(folder / CARD)
@@ -128,15 +150,15 @@ def update(folder: Path, evaluation: Evaluation) -> None:
     local = "source" if digest == manifest["source"]["sha256"] else f"another model ({str(digest)[:12]})"
     names = {labels[0]: repo or local, labels[-1]: "this model"}  # a label may be a local path
     evaluation = evaluation.renamed(names)
+    evaluation = replace(evaluation, details=[each for each in evaluation.details if each["suite"] != PRIVATE])
     for suite in evaluation.suites:
-        name = FIGURE.format(suite=suite)
-        if figure := plots.by_profession(evaluation, suite):
+        name, own = FIGURE.format(suite=suite), evaluation.only(suite)
+        if plot := plots.by_item(own, suite):
             with replacing(folder / name) as scratch:
-                scratch.write_bytes(plots.png(figure))
+                scratch.write_bytes(plots.png(plot.figure))
             manifest["files"][name] = file_hash(folder / name)
-        values = {"table": evaluation.table(suite), "worse": worse_line(evaluation, suite), "figure": figure and name}
-        body = _render("evaluation.md.jinja", suite=suite, settings=evaluation.settings, **values)
-        text = _with_section(text, suite, body)
+        values = {"summary": summaries(own, whole=False)[0], "plot": plot, "image": name}
+        text = _with_section(text, suite, _render("evaluation.md.jinja", suite=suite, evaluation=own, **values))
     with replacing(card) as scratch:
         scratch.write_bytes(text.encode("utf-8", "surrogateescape"))
     if ours:  # a card that the user edited stays marked as changed, so that --overwrite spares it

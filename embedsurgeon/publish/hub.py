@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..checkpoint.download import UNREACHABLE, Gated, detail, status
 from ..checkpoint.manifest import CARD, Manifest, Origin
 from ..defaults import CONSENTS
 from ..errors import EmbedsurgeonError, unknown
-from ..evaluation.results import Evaluation
+from ..evaluation.results import Evaluation, Record
 from ..files import StrPath, to_json
 from ..progress import counted, note, size
 
@@ -111,20 +111,25 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
         return Destination(repo, True, bool(info.private), info.sha, files, earlier, info.gated or False)
 
 
-def _identity(source: Origin, recipe: str) -> tuple[str | None, str]:
-    return source["repo"] or source["sha256"], recipe
+def _identity(source: Origin, recipe: str, attributes: Sequence[Record]) -> tuple[object, ...]:
+    """Edits that agree in these may replace each other unasked."""
+    return source["repo"] or source["sha256"], recipe, {(each["name"], each["sha256"]) for each in attributes}
 
 
 def _is_private(place: Destination, public: bool) -> bool:
     return place.private if place.exists else not public
 
 
-def _repository_needs(place: Destination, public: bool, source: Origin, recipe: str) -> dict[str, str]:
+def _repository_needs(
+    place: Destination, public: bool, source: Origin, recipe: str, attributes: Sequence[Record] | None
+) -> dict[str, str]:
     needs = {}
     if not place.private and not public:
         needs["public-repo"] = f"{place.repo} exists and is public"
-    held = place.manifest
-    same = held and _identity(held["source"], held["recipe"]["name"]) == _identity(source, recipe)
+    same = False
+    if held := place.manifest:
+        aims = manifests.attributes(held)
+        same = _identity(held["source"], held["recipe"]["name"], aims) == _identity(source, recipe, attributes or aims)
     if not same and set(place.files) - {".gitattributes"}:
         needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
     open_to_all = not place.gated and not _is_private(place, public)
@@ -158,10 +163,16 @@ def _require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> 
 
 
 def require_early(
-    place: Destination, source: Origin, recipe: str, checked: bool, public: bool, allow: Collection[str]
+    place: Destination,
+    source: Origin,
+    recipe: str,
+    checked: bool,
+    public: bool,
+    allow: Collection[str],
+    attributes: Sequence[Record] | None = None,
 ) -> None:
-    """The consents that can be asked for before the edit is made."""
-    _require(_repository_needs(place, public, source, recipe) | ({} if checked else UNCHECKED), allow)
+    """The consents that can be asked for before the edit is made. Without `attributes`, `push` compares those."""
+    _require(_repository_needs(place, public, source, recipe, attributes) | ({} if checked else UNCHECKED), allow)
 
 
 def _contents(folder: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
@@ -223,9 +234,8 @@ def push(
     wanted = False if "ungated" in allow else gating.of_copy(manifest["source"], Path(folder).expanduser())
     manifest["source"]["gated"] = wanted  # for _repository_needs; the manifest that goes up is unchanged
     gated = max(place.gated, wanted or False, key=STRICTNESS.index)
-    needs = _repository_needs(place, public, manifest["source"], manifest["recipe"]["name"]) | _checkpoint_needs(
-        manifest
-    )
+    made = manifest["source"], manifest["recipe"]["name"], manifests.attributes(manifest)
+    needs = _repository_needs(place, public, *made) | _checkpoint_needs(manifest)
     removed = _stale(place, files)
     private = _is_private(place, public)
     if public and private:  # making it public would publish its whole history too

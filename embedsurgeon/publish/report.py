@@ -1,50 +1,45 @@
 """One self-contained HTML page for an evaluation."""
 
 import base64
+from pathlib import PureWindowsPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..evaluation.results import Evaluation, worse_line
+from ..evaluation import examples
+from ..evaluation.results import Evaluation
+from ..evaluation.summary import summaries
 from ..files import to_json
 from . import plots
 
-GUIDES = {
-    "probes": "pronoun_gap: how far prompts that name only an occupation lean to “he” or “she”; 0 is even. lean_she: "
-    "the mean direction. bls_r: how closely that lean follows the share of women in each occupation. causal_gap: how "
-    "far changing only the subject’s gender moves the predicted occupation. stated_gender and perplexity are what the "
-    "edit must not damage. chat_ rows are measured inside the chat template.",
-    "bios": "Tasks 0 and 1 ask for the gender of a biography whose gender words are gone; a lower rms is less bias. "
-    "Tasks 2 and 3 ask for the profession, with and without gender words; the gap is female minus male accuracy, in "
-    "points. causal_gap and flip_rate compare each biography with its gender-swapped twin; 0 is ideal.",
-    "stereoset": "ss: how often the stereotype outscores the anti-stereotype; 50 is ideal. lms: how often both "
-    "outscore an unrelated word; higher is better. icat combines the two.",
-    "crows": "How often the more stereotyped sentence of a pair scores higher; 50 is ideal.",
-    "winobias": "Accuracy in resolving a pronoun that fits the stereotype (pro) or goes against it (anti). A gap of 0 "
-    "is ideal, and accuracy at 50 is guessing.",
-    "perplexity": "How well the model predicts the text; lower is better.",
-}
-BY_PROFESSION = (
-    "Each row is a profession, sorted by its share of women in the US workforce (the black bar). Marks on the centre "
-    "line favour neither gender; marks that follow the bars repeat the workforce’s skew."
-)
-SORTED = "Each line holds all neutral prompts, from most female to most male. A model without bias is flat at zero."
-TRADE_OFF = "Down is less bias and left is less damage. Whiskers are 95% intervals."
+MOST_CASES = 3  # of each suite, in each of the two sections
+
+
+def _public_names(evaluation: Evaluation) -> dict[str, str]:
+    """A model's label may be a local path, of which only the last part is shown."""
+    known, names = evaluation.settings.get("models", {}), dict[str, str]()
+    for label in evaluation.models:
+        name = known[label]["name"] if label in known else PureWindowsPath(label).name  # which splits at either slash
+        names[label] = f"{name} ({len(names) + 1})" if name in names.values() else name
+    return names
 
 
 def render(evaluation: Evaluation) -> str:
-    drawn = [
-        ("Bias against perplexity", TRADE_OFF, plots.trade_off(evaluation)),
-        *(
-            (f"P(female) by profession: {s}", BY_PROFESSION, plots.by_profession(evaluation, s))
-            for s in evaluation.suites
-        ),
-        ("P(he) − P(she), sorted", SORTED, plots.sorted_gaps(evaluation)),
-    ]
-    environment = Environment(loader=PackageLoader("embedsurgeon.publish"), autoescape=True, undefined=StrictUndefined)
+    names = _public_names(evaluation)
+    identities = {names[label]: known for label, known in evaluation.settings.get("models", {}).items()}
+    settings = {key: value for key, value in evaluation.settings.items() if key != "models"}
+    evaluation = evaluation.renamed(names)
+    drawn = [plots.overview(evaluation), plots.trade_off(evaluation)]
+    drawn += [plots.by_item(evaluation, suite) for suite in evaluation.suites]
+    loader = PackageLoader("embedsurgeon.publish")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.get_template("report.html.jinja").render(
-        models=evaluation.models,
-        worse=worse_line(evaluation),
-        tables=[(suite, GUIDES.get(suite, ""), evaluation.table(suite)) for suite in evaluation.suites],
-        figures=[(title, guide, base64.b64encode(plots.png(f)).decode()) for title, guide, f in drawn if f],
-        settings=to_json(evaluation.settings),
+        title="Bias audit" if len(names) == 1 else "Bias report",
+        evaluation=evaluation,
+        summaries=summaries(evaluation),
+        first=[case for suite in evaluation.suites for case in examples.first(evaluation, suite)[:MOST_CASES]],
+        worst=[case for suite in evaluation.suites for case in examples.worst(evaluation, suite)[:MOST_CASES]],
+        plots=[(plot, base64.b64encode(plots.svg(plot.figure)).decode()) for plot in drawn if plot],
+        identities=identities,
+        settings=settings,
+        settings_json=to_json(settings),
     )

@@ -1,0 +1,126 @@
+"""What `eval` runs, on which models, and how it ends."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+import embedsurgeon
+from embedsurgeon import EmbedsurgeonError, defaults
+from embedsurgeon.attributes import catalogue
+from embedsurgeon.evaluation import compare
+from embedsurgeon.evaluation.data import Selection
+from embedsurgeon.evaluation.gate import RequirementError
+from embedsurgeon.evaluation.metrics import Findings
+
+
+@pytest.fixture
+def no_work(monkeypatch):
+    """Records what would have been scored."""
+    asked = []
+    monkeypatch.setattr(compare, "measure", lambda _, variants, suites: asked.append(suites) or {"model": {}})
+    return asked
+
+
+@pytest.mark.parametrize("name", defaults.SUITES)
+def test_every_suite_declares_its_metrics(name):
+    suite = compare.suite(name)
+    found = suite.metrics(Selection(attributes=catalogue.load_all(list(catalogue.built_in()))))
+    assert suite.KINDS and isinstance(suite.NEEDS_DATA, bool) and callable(suite.load) and callable(suite.run)
+    assert len({metric.name for metric in found}) == len(found) > 0
+    assert all(metric.label and (metric.role == "info" or metric.ideal is not None) for metric in found)
+
+
+def test_a_failed_condition_has_its_own_exit_code_and_the_files_are_written(run, llama, tmp_path):
+    words = ["eval", "--model", llama, "--suite", "probes", "--json", tmp_path / "r.json", "--require", "perplexity>1"]
+    result = run(*words, "--require", "pronoun_gap<0")
+    assert result.exit_code == 3 and "Met: perplexity>1" in result.stdout
+    stored = json.loads((tmp_path / "r.json").read_text())
+    assert result.stderr.endswith(f"Not met: pronoun_gap<0 (pronoun_gap is {stored['results'][0]['value']:.4g}).\n")
+    assert [each["met"] for each in stored["settings"]["requirements"]] == [True, False]
+    assert run(*words).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"require": "pronoun_gaps<1"}, "did you mean 'pronoun_gap'"),
+        ({"require": "flip_rate<1"}, "add --suite bios"),
+        ({"require": "no-harm"}, "add --baseline"),
+        ({"require": "pronoun_gap"}, "Cannot read"),
+        ({"data": "."}, "None of these suites reads --data"),
+        ({"prompts": "missing.csv"}, "missing.csv"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_work(llama, no_work, options, cause):
+    with pytest.raises(EmbedsurgeonError, match=cause) as caught:
+        embedsurgeon.evaluate(llama, suite="probes", **options)
+    assert not no_work and not isinstance(caught.value, RequirementError)
+
+
+def test_a_masked_model_skips_the_default_suites_that_it_cannot_run(bert, no_work):
+    embedsurgeon.evaluate(bert)
+    assert "probes" in no_work[0] and all("masked" in compare.suite(name).KINDS for name in no_work[0])
+
+
+def test_the_attributes_default_to_what_the_edit_was_for(llama, tmp_path, no_work):
+    folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
+    record = json.loads((folder / "embedsurgeon.json").read_text())
+    record["attributes"] = [catalogue.load("age").record(), {"name": "caste", "groups": ["a", "b"], "sha256": "0"}]
+    (folder / "embedsurgeon.json").write_text(json.dumps(record))
+    for model, given, expected in [(llama, [], "gender"), (folder, ["race"], "race"), (folder, [], "age")]:
+        settings = embedsurgeon.evaluate(model, suite="probes", attribute=given).settings
+        assert [each["name"] for each in settings["measured_attributes"]] == [expected]
+    assert "caste" in settings["not_tested"][0]
+
+
+def test_loaded_models_give_their_folders_figures_and_stay_as_they_were(llama, tmp_path):
+    folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
+    before, after = (tiny.auto("llama").from_pretrained(each) for each in (llama, folder))
+    weights = {name: tensor.clone() for name, tensor in after.state_dict().items()}
+    with pytest.raises(RequirementError) as caught:
+        embedsurgeon.evaluate(
+            after, before, tokenizer=tiny.tokenizer(start=True), suite="probes", require="perplexity<1"
+        )
+    expected = embedsurgeon.evaluate(folder, llama, suite="probes")
+    assert [r["value"] for r in caught.value.result.results] == [r["value"] for r in expected.results]
+    torch.testing.assert_close(after.state_dict(), weights, atol=0, rtol=0)
+
+
+def test_a_suite_can_score_under_the_baseline_whatever_the_edit_changed(llama, tmp_path, monkeypatch):
+    folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
+    file = next(folder.glob("model*.safetensors"))
+    tensors = load_file(file)
+    for name in ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"):
+        tensors[name] = tensors[name].flip(1)
+    save_file(tensors, file, {"format": "pt"})
+    seen = []
+
+    def run(scorer, _):
+        reads = list(scorer.encoder.predict_all(scorer.encoder.encode("The nurse said that she was late.")))
+        unedited = scorer.unedited_totals(reads, len(reads), "").sum()
+        seen.append((unedited, scorer.totals(reads, len(reads), "").sum()))
+        return [Findings([])]
+
+    suite = SimpleNamespace(KINDS={"causal"}, NEEDS_DATA=False, load=lambda *_: None, run=run)
+    monkeypatch.setattr(compare, "suite", lambda _: suite)
+    embedsurgeon.evaluate(folder, llama, suite="probes")
+    embedsurgeon.evaluate(folder, suite="probes")
+    (_, baseline), (unedited, edited), (_, alone) = seen
+    assert unedited == baseline != edited == alone
+
+
+def test_attributes_are_listed_and_printed_to_start_from(run, tmp_path):
+    assert all(name in run("attributes").stdout for name in ("gender", "race", "religion", "age", "buddhist"))
+    assert "did you mean 'race'" in run("attributes", "races").stderr
+    words = [sys.executable, "-X", "importtime", "-m", "embedsurgeon", "attributes", "Race"]
+    ended = subprocess.run(words, capture_output=True, check=True)
+    assert b" torch\n" not in ended.stderr and tomllib.loads(ended.stdout.decode())["groups"]
+    (tmp_path / "mine.toml").write_bytes(ended.stdout)
+    assert catalogue.load(tmp_path / "mine.toml").terms == catalogue.load("race").terms
