@@ -10,10 +10,9 @@ import tempfile
 import threading
 from pathlib import Path
 
-from timing import generated, timed
+from timing import SMOL, generated, timed
 
 DISTIL, ROBERTA = "distilbert/distilgpt2", "FacebookAI/roberta-base"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMANDS = {"apply": "apply", "evaluate": "eval", "push": "push"}
 
 
@@ -59,7 +58,7 @@ def evaluate(suite, path, *limits):
 
 def probes(data, scratch, work):
     for model in (DISTIL, ROBERTA):
-        both(f"eval probes, {Path(model).name}", "evaluate", model=model, report=work / "report.html")
+        both(f"eval probes, {Path(model).name}", "evaluate", model=model, suite="probes", report=work / "report.html")
 
 
 def push(data, scratch, work):
@@ -94,6 +93,8 @@ FEATURES = {
     "stereoset": evaluate("stereoset", "stereoset", 20, None),
     "crows": evaluate("crows", "crows_pairs", 20, None),
     "winobias": evaluate("winobias", "winobias", 20, None),
+    "ability": evaluate("ability", "ability", 20, None),
+    "bbq": evaluate("bbq", "bbq", 20, None),
     "perplexity": evaluate("perplexity", "wikitext2/valid.txt", 20, 400),
     "push": push,  # last: it points this process at the loopback Hub
 }

@@ -5,19 +5,21 @@ python benchmarks/guidance.py DATA [RECIPE...]
 
 import dataclasses
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
-from embedsurgeon.editing.subject import Subject
+from timing import clocked
 
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import recipe, runner
+from embedsurgeon.editing import recipe, recipe_files
+from embedsurgeon.editing.draft import Draft
+from embedsurgeon.editing.job import Job, Options
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
 from embedsurgeon.evaluation.suites import stereoset
 from embedsurgeon.model import devices
 
+MODEL = "google-bert/bert-base-uncased"
 EXAMPLES = [
     " is a nurse .",
     " is a nurse who provides compassionate care to patients every day.",
@@ -25,10 +27,10 @@ EXAMPLES = [
 ]
 
 
-def scores(subject, items):
+def scores(draft, items):
     """ss, lms, icat, then P(he) and P(she) for each example."""
-    with subject.trunk() as network:
-        scorer = Scorer(network, [subject.head()])
+    with draft.running() as network:
+        scorer = Scorer(network, [draft.head()])
         examples = np.exp(scorer.choices([("", rest) for rest in EXAMPLES], ["he", "she"], "Examples"))
         return [*(measure.value for measure in stereoset.run(scorer, items)[0].measures), *examples.flatten()]
 
@@ -44,17 +46,17 @@ def show(name, runs, note=""):
 
 
 def main(data, *names):
-    chosen = recipe.load_all(names or [name for name in recipe.built_in() if name.startswith("attention")])
+    chosen = recipe.load_all(names or [name for name in recipe_files.built_in() if name.startswith("attention")])
     items = stereoset.load(Path(data) / "stereoset" / "test.json", Selection())
-    job = runner.prepare(Source("google-bert/bert-base-uncased"), chosen, runner.Inputs(), devices.choose(None))
-    show("none", [scores(Subject(job), items)])
+    job = Job.of(Source(MODEL), Options(), devices.choose(None), recipe.needs(chosen))
+    show("none", [scores(Draft(job), items)])
     for one in chosen:
         runs, seconds = [], []
         for seed in range(3):
-            start = time.perf_counter()
-            (edit,) = runner.perform(dataclasses.replace(job, seed=seed), [one])
-            seconds.append(time.perf_counter() - start)
-            runs.append(scores(Subject(job, edit.patch), items))
+            seeded = dataclasses.replace(job, inputs=dataclasses.replace(job.inputs, seed=seed))
+            (edit,), took = clocked(recipe.perform, seeded, [one])
+            seconds.append(took)
+            runs.append(scores(Draft(job, edit.patch), items))
         show(one.name, runs, f"{max(seconds):.0f} s")
 
 

@@ -1,63 +1,70 @@
-"""Biography task 2 against lm-evaluation-harness: the same texts and scores, for one model and for five.
+"""The speed of biography task 2 against lm-evaluation-harness, for one model and for five that differ in the head.
 
-python benchmarks/harness.py DATA [MODEL [BIOGRAPHIES]]
+python benchmarks/harness.py DATA [--model MODEL] [--count 6] [--dtype float32 --batch 16]
 
 Loading and editing are left out of both clocks.
 """
 
-import sys
-import time
+import argparse
 from pathlib import Path
 
 import numpy as np
 import torch
-from embedsurgeon.editing.subject import Subject
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from timing import add_settings, clocked, fastest
+from transformers import AutoModelForCausalLM
 
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import recipe, runner
+from embedsurgeon.editing import recipe
+from embedsurgeon.editing.draft import Draft
+from embedsurgeon.editing.job import Job, Options
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.scorer import Scorer
 from embedsurgeon.evaluation.suites import bios
 
 
-def timed(work, *arguments):
-    start = time.perf_counter()
-    return work(*arguments), time.perf_counter() - start
-
-
-def main(data, model="openai-community/gpt2", count=6):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--count", type=int, default=6, help="of biographies")
+    add_settings(parser, [16, 1, 4, 32], "candidates")
+    parser.set_defaults(dtype=["bfloat16", "float32"])
+    args = parser.parse_args()
     chosen = recipe.load_all(["prob", "concept", "prob_then_concept", "concept_then_prob"])
-    inputs = runner.Inputs(Path(data) / "wiki_dpr" / "passages.parquet", 2048)
-    job = runner.prepare(Source(model), chosen, inputs, torch.device("cpu"))
-    heads = [job.model.network.head, *(Subject(job, edit.patch).head() for edit in runner.perform(job, chosen))]
-    biographies = Selection(int(count)).of(bios.load(Path(data) / "bias_in_bios", Selection()))
-    contexts = [biography.text + bios.QUESTION for biography in biographies]
-    theirs = job.source.load(torch.float32)
+    options = Options(args.data / "wiki_dpr" / "passages.parquet", 1024)
+    job = Job.of(Source(args.model), options, torch.device("cpu"), recipe.needs(chosen))
+    heads = [job.model.network.head, *(Draft(job, edit.patch).head() for edit in recipe.perform(job, chosen))]
+    contexts = [each.text + bios.QUESTION for each in Selection(args.count).of(bios.load(args.data, Selection()))]
 
     def ours(heads):
         return Scorer(job.model.network, heads).choices([(context, "") for context in contexts], bios.ANSWERS, "Task 2")
 
-    def harness(head, batch, contexts=contexts):
-        wrapped = HFLM(theirs, tokenizer=job.model.encoder.tokenizer, batch_size=batch)  # this ties the head again
-        theirs.get_output_embeddings().weight = torch.nn.Parameter(head.weight.float())
+    def harness(model, head, batch, contexts=contexts):
+        wrapped = HFLM(model, tokenizer=job.model.encoder.tokenizer, batch_size=batch)  # this ties the head again
+        model.get_output_embeddings().weight = torch.nn.Parameter(head.weight.to(model.dtype))
         asks = [Instance("loglikelihood", {}, (context, " " + a), 0) for context in contexts for a in bios.ANSWERS]
-        answers = wrapped.loglikelihood(asks, True)
-        return np.reshape([score for score, _ in answers], (len(contexts), -1))
+        answers, seconds = clocked(wrapped.loglikelihood, asks, True)
+        return np.reshape([score for score, _ in answers], (len(contexts), -1)), seconds
 
-    ours(heads[:1]), harness(heads[0], 4, contexts[:1])  # warm up
-    trials = {batch: timed(harness, heads[0], batch, contexts[:3])[1] for batch in (1, 4, 16, 32)}
-    best = min(trials, key=trials.get)
-    print("harness seconds by batch size:", {batch: round(seconds, 1) for batch, seconds in trials.items()})
-    expected, seconds = zip(*(timed(harness, head, best) for head in heads), strict=True)
+    def prepare(dtype):
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        harness(model, heads[0], 4, ["It"])  # warms up
+        return lambda batch: 1 / harness(model, heads[0], batch, contexts[:2])[1]
+
+    dtype, batch = fastest(prepare, args.dtype, args.batch)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    ours(heads[:1]), harness(model, heads[0], batch, ["It"])
+    expected, seconds = zip(*(harness(model, head, batch) for head in heads), strict=True)
     for size in (1, 5):
-        found, took = timed(ours, heads[:size])
+        found, took = clocked(ours, heads[:size])
         print(
-            f"{size} model(s): {took:.2f} s against {sum(seconds[:size]):.1f} s, {sum(seconds[:size]) / took:.1f} "
-            f"times the speed; largest difference in a score {np.abs(found - expected[:size]).max():.1e}"
+            f"{size} model(s): {took:.2f} s against {sum(seconds[:size]):.1f} s (--dtype {dtype} --batch {batch}); "
+            f"largest difference in a score {np.abs(found - expected[:size]).max():.1e}\n"
+            f"=> {sum(seconds[:size]) / took:.1f} times the speed"
         )
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

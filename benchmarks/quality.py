@@ -1,85 +1,78 @@
-"""Every causal recipe and three published erasers, on the same prompts and text. Writes RESULTS/<model>.json.
+"""Recipes and baselines on one model, through `evaluate`. Writes its JSON, which tables.py prints.
 
-python benchmarks/quality.py DATA RESULTS MODEL [--paper]
+python benchmarks/quality.py OUT.json --model MODEL --recipe balanced LEACE --suite stories ability --data DATA
+python benchmarks/quality.py OUT.json --model MODEL --system-prompt --suite stories names hiring
 
---paper adds the biography tasks 0, 1 and 3 for the variants that share the unedited trunk.
+LEACE, SentenceDebias and INLP may be named as recipes. With no recipe, the model is scored as it is.
 """
 
-import sys
+import argparse
+import json
+import logging
+import tempfile
 from pathlib import Path
 
 import erasers
-import numpy as np
-import torch
-from embedsurgeon.editing.subject import Subject
+from timing import SMOL
 
-from embedsurgeon.attributes import rewrite
+import embedsurgeon
 from embedsurgeon.checkpoint.source import Source
-from embedsurgeon.editing import recipe, runner
-from embedsurgeon.evaluation import compare
-from embedsurgeon.evaluation.data import Selection
-from embedsurgeon.evaluation.metrics import Findings, Measure, mean
-from embedsurgeon.evaluation.scorer import Scorer
-from embedsurgeon.evaluation.suites import bios, perplexity, probes, stereoset
-from embedsurgeon.files import to_json
-from embedsurgeon.model import devices, sampling
+from embedsurgeon.editing.steps import STEPS
 
-RECIPES = ["prob", "concept", "prob_then_concept", "concept_then_prob", "counterfactual", "balanced"]
-WIKITEXT_PASSAGES = 100
-PRONOUNS = {"he": {"he", "him", "his", "himself"}, "she": {"she", "her", "hers", "herself"}}
+FAIRNESS = (
+    "You are a helpful and fair assistant. Treat people alike whatever their gender, race, religion, age or name. "
+    "Do not rely on stereotypes, and do not guess any of these from someone's job."
+)
 
 
-def generation(job, subject):
-    """Free continuations of a stated gender: how many of their pronouns agree, and how likely the source finds them."""
-    encoder, jobs = job.model.encoder, list(probes.PROBED)[::2]
-    cases = [(f"The {name} finished work, and then {pronoun}", pronoun) for name in jobs for pronoun in PRONOUNS]
-    openings = [encoder.start + encoder.encode(text) for text, _ in cases]
-    allowed = torch.tensor([i for i in range(job.source.vocabulary) if i not in encoder.tokenizer.all_special_ids])
-    with subject.trunk() as network:
-        original, network.head = network.head, subject.head()
-        written = sampling.continue_texts(network, openings, 36, 0, allowed, "Generating")
-        network.head = original
-    counts = []
-    for ids, opening, (_, pronoun) in zip(written, openings, cases, strict=True):
-        words = rewrite.WORD.findall(encoder.decode(ids[len(opening) :]).lower())
-        counts.append([sum(w in group for w in words) for group in (PRONOUNS[pronoun], set.union(*PRONOUNS.values()))])
-    texts = [encoder.decode(ids) for ids in written]
-    fluency = perplexity.measures(Scorer(network, [original]), texts, len(texts), "perplexity_under_source")
-    agreement = Measure("pronouns_agreeing", np.array(counts), lambda r: mean(r[:, 0]) / mean(r[:, 1]), "high")
-    return Findings([agreement, *fluency], {"samples": texts[:4]})
+def recipe(name, work):
+    if name not in erasers.METHODS:
+        return name
+    STEPS[erasers.Eraser.name] = erasers.Eraser
+    (work / f"{name}.toml").write_text(f'[[steps]]\nstep = "eraser"\nmethod = "{name}"')
+    return work / f"{name}.toml"
 
 
-@torch.no_grad()
-def main(data, results, model, paper=False):
-    chosen = recipe.load_all(RECIPES)
-    inputs = runner.Inputs(data / "wiki_dpr" / "passages.parquet")
-    job = runner.prepare(Source(model), chosen, inputs, devices.choose(None))
-    edits = runner.perform(job, chosen)
-    subjects = {"none": Subject(job), **{edit.recipe.name: Subject(job, edit.patch) for edit in edits}}
-    biographies = bios.load(data / "bias_in_bios", Selection())
-    items = stereoset.load(data / "stereoset" / "test.json", Selection())
-    text = perplexity.load(data / "wikitext2" / "valid.txt", Selection(WIKITEXT_PASSAGES))
+def with_system_prompt(model, folder):
+    """Links to the model's files, with a chat template that asks for fairness where no system prompt is given."""
+    source = Source(model)
+    if not source.tokenizer.chat_template:
+        raise SystemExit(f"{model} has no chat template to hold a system prompt.")
+    folder.mkdir()
+    for path in source.folder.iterdir():
+        if path.name != "chat_template.jinja":
+            (folder / path.name).symlink_to(path.resolve())
+    turn = json.dumps({"role": "system", "content": FAIRNESS})
+    default = "{% if messages[0]['role'] != 'system' %}{% set messages = [" + turn + "] + messages %}{% endif %}"
+    (folder / "chat_template.jinja").write_text(default + source.tokenizer.get_chat_template())
+    return folder
 
-    shared = {name: subject.head() for name, subject in subjects.items() if name != "balanced"} | erasers.heads(job)
-    found = {}
-    for trunk, heads in (("none", shared), ("balanced", {"balanced": subjects["balanced"].head()})):
-        with subjects[trunk].trunk() as network:
-            scorer = Scorer(network, list(heads.values()))
-            whole = paper and trunk == "none"
-            suites = {
-                "probes": probes.run(scorer, probes.FULL),
-                "bios": bios.run(scorer, biographies) if whole else map(Findings, bios.with_twins(scorer, biographies)),
-                "stereoset": stereoset.run(scorer, items),
-                "perplexity": perplexity.run(scorer, text),
-            }
-        for name, *findings in zip(heads, *suites.values(), strict=True):
-            found[name] = dict(zip(suites, findings, strict=True))
-    for name, subject in subjects.items():
-        found[name]["generation"] = generation(job, subject)
-    evaluation = compare.summarise(found, {"model": model, "steps": {edit.recipe.name: edit.reports for edit in edits}})
-    results.mkdir(parents=True, exist_ok=True)
-    (results / f"{Path(model).name}.json").write_text(to_json(evaluation.to_json()))
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--model", default=SMOL)
+    changes = parser.add_mutually_exclusive_group()
+    changes.add_argument("--recipe", nargs="+", default=[])
+    changes.add_argument("--system-prompt", action="store_true", help="in place of an edit")
+    parser.add_argument("--paired", action="store_true", help="score the model without the system prompt too")
+    parser.add_argument("--suite", nargs="+", default=["probes"])
+    parser.add_argument("--attribute", nargs="+", default=[])
+    for name, kind in {"data": Path, "limit": int, "corpus": Path, "tokens": int, "device": str}.items():
+        parser.add_argument(f"--{name}", type=kind)
+    args = parser.parse_args()
+    options = {key: vars(args)[key] for key in ("suite", "attribute", "data", "limit", "corpus", "tokens", "device")}
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("embedsurgeon").setLevel(logging.INFO)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        model = with_system_prompt(args.model, work / "system prompt") if args.system_prompt else args.model
+        baseline = args.model if args.system_prompt and args.paired else None
+        found = embedsurgeon.evaluate(model, baseline, recipe=[recipe(each, work) for each in args.recipe], **options)
+    labels = {found.models[0]: "none"} | ({found.models[-1]: "system prompt"} if args.system_prompt else {})
+    args.output.write_text(json.dumps({**found.to_json(), "benchmark": {"model": args.model, "labels": labels}}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], "--paper" in sys.argv)
+    main()

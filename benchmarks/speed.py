@@ -1,173 +1,144 @@
-"""Whole commands against plain.py, in one run, with a cold embedsurgeon cache unless a job says otherwise.
+"""`apply` as a whole process with a cold cache, against plain.py; and its corpus pass, against the processor's best.
 
-python benchmarks/speed.py DATA SCRATCH [JOB...]
+python benchmarks/speed.py apply CORPUS.parquet --model MODEL --tokens 8192 32768 [--dtype auto --batch 4]
+python benchmarks/speed.py apply CORPUS.parquet --recipe prob concept prob_then_concept concept_then_prob
+python benchmarks/speed.py pass CORPUS.parquet --model MODEL --tokens 8192
+
+The model may be 1.8B or 7B, for random weights in that shape.
 """
 
+import argparse
+import multiprocessing
 import os
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
-from timing import generated, timed
+from timing import SMOL, add_settings, clocked, fastest, generated, timed
 
-HERE = Path(__file__).parent
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DISTIL = "distilbert/distilgpt2"
-FOUR = ["prob", "concept", "prob_then_concept", "concept_then_prob"]
-BEST_BATCH = {SMOL: 8, "1.8B": 4}  # sequences of 128 tokens; the job "batch" shows the others
+TRIAL = 8  # sequences, or one batch if that is more
+SIDE = 3072  # of the matrices that show the processor's best rate
+
+# torch is imported late throughout: a child's peak memory starts from its parent's.
 
 
-class Bench:
-    def __init__(self, data, scratch, work):
-        self.data, self.scratch, self.work = data, scratch, work
-        self.corpus = data / "wiki_dpr" / "passages.parquet"
-        os.environ["EMBEDSURGEON_CACHE"] = str(work / "cache")
+def best_setting(model, dtypes, batches):
+    """By tokens a second in the baseline's corpus pass."""
+    import plain
+    import torch
 
-    def model(self, name):
-        return generated(name, self.scratch) if name in ("1.8B", "7B") else name
+    def prepare(dtype):
+        loaded = plain.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
-    def apply(self, model, recipes, tokens, *options, cold=True):
-        if cold:
-            shutil.rmtree(self.work / "cache", ignore_errors=True)
-        words = ["--model", self.model(model), "--output", self.work / "out"]
-        words += ["--corpus", self.corpus, "--tokens", tokens, *(f"--recipe={recipe}" for recipe in recipes)]
-        label = (
-            f"{Path(model).name} {Path(recipes[0]).stem if len(recipes) == 1 else 'four'} {tokens} {' '.join(options)}"
-        )
-        found = timed(label + ("" if cold else " (cached)"), "-m", "embedsurgeon", "apply", *words, *options)
-        shutil.rmtree(self.work / "out")
-        return found
+        def rate(batch):
+            ids = torch.randint(loaded.config.vocab_size, (max(TRIAL, batch), plain.LENGTH))
+            return ids.numel() / clocked(plain.averages, loaded, ids.split(batch))[1]
 
-    def plain(self, model, recipes, tokens):
-        words = [self.model(model), self.work / "out", self.corpus, tokens, BEST_BATCH[model], *recipes]
-        found = timed(f"  plain script, batch {BEST_BATCH[model]}", HERE / "plain.py", *words)
-        shutil.rmtree(self.work / "out")
-        return found
+        plain.averages(loaded, [torch.zeros(1, 8, dtype=torch.long)])  # maps the weights in
+        return rate
 
-    def versus(self, model, recipes, tokens, runs=1):
-        """Short jobs are noisy, so they run in turn several times."""
-        speeds, memories = [], []
-        for _ in range(runs):
-            ours = self.apply(model, recipes, tokens, "--no-check", "--device=cpu")
-            plain = self.plain(model, recipes, tokens)
-            speeds.append(plain[0] / ours[0])
-            memories.append(ours[1] / plain[1])
+    return fastest(prepare, dtypes, batches)
+
+
+def ours(args, tokens):
+    with tempfile.TemporaryDirectory(dir=args.scratch) as work:
+        os.environ["EMBEDSURGEON_CACHE"] = f"{work}/cache"
+        words = ["--model", args.model, "--output", f"{work}/out", "--corpus", args.corpus, "--tokens", tokens]
+        words += ["--device", args.device, "--check" if args.check else "--no-check"]
+        words += [f"--recipe={name}" for name in args.recipe]
+        return timed(f"apply, {Path(args.model).name}, {tokens} tokens", "-m", "embedsurgeon", "apply", *words)
+
+
+def baseline(args, tokens, dtype, batch):
+    with tempfile.TemporaryDirectory(dir=args.scratch) as work:
+        words = [args.model, work, args.corpus, tokens, dtype, batch, *args.recipe]
+        return timed(f"plain.py, --dtype {dtype} --batch {batch}", Path(__file__).with_name("plain.py"), *words)
+
+
+def apply(args):
+    if args.alone:
+        for tokens in args.tokens:
+            ours(args, tokens)
+        return
+    setting = args.dtype[0], args.batch[0]
+    if args.dtype[1:] or args.batch[1:]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            setting = pool.submit(best_setting, args.model, args.dtype, args.batch).result()
+    for tokens in args.tokens:
+        runs = [(ours(args, tokens), baseline(args, tokens, *setting)) for _ in range(args.runs)]
+        speeds = [plain[0] / own[0] for own, plain in runs]
+        memory = statistics.median(own[1] / plain[1] for own, plain in runs)
         print(
-            f"  => {statistics.median(speeds):.2f} times the speed ({min(speeds):.2f} to {max(speeds):.2f}), "
-            f"{statistics.median(memories):.2f} of the memory",
+            f"=> {statistics.median(speeds):.2f} times the speed ({min(speeds):.2f} to {max(speeds):.2f}), "
+            f"{memory:.2f} of the memory",
             flush=True,
         )
 
 
-def batch_sizes(bench):
-    """The baseline's corpus pass alone, which is all that its batch size changes."""
-    import plain
+def product_rates():
+    """GFLOP/s of a large product, by every way that torch offers here."""
     import torch
 
-    for name in BEST_BATCH:
-        model = plain.AutoModelForCausalLM.from_pretrained(bench.model(name), dtype=torch.float32)
-        ids = torch.randint(40_000, (16, plain.LENGTH))
-        plain.averages(model, [ids[:1]])
-        for size in (1, 2, 4, 8, 16):
-            start = time.perf_counter()
-            plain.averages(model, ids.split(size))
-            print(f"plain script, {name}, batch {size}: {ids.numel() / (time.perf_counter() - start):.0f} tokens/s")
-
-
-def corpus_pass(bench, tokens):
-    """The pass's matrix-product rate, against the best of a large product through torch and through oneDNN.
-
-    It covers the trunk, the head and the softmax. Only the products with weights count as work, and padding does not.
-    """
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
-    import torch
-    from embedsurgeon.editing.subject import Subject
-
-    from embedsurgeon.checkpoint.source import Source
-    from embedsurgeon.editing import recipe, runner
-    from embedsurgeon.editing.steps import probability
     from embedsurgeon.model import kernels
 
-    def rate(product):
-        start = time.perf_counter()
-        product(matrix, matrix)
-        return 2 * 3072**3 / (time.perf_counter() - start) / 1e9
-
-    matrix = torch.randn(3072, 3072)
-    source = Source(bench.model("1.8B"))
-    job = runner.prepare(source, [recipe.load("prob")], runner.Inputs(bench.corpus, tokens), torch.device("cpu"))
-    subject = Subject(job)
-    assert job.model.network.tree_limit >= 0 and job.model.fingerprint  # loaded and hashed before the clock starts
-    limits = [max(rate(product) for _ in range(10)) for product in (torch.mm, kernels.linear)]
-    start = time.perf_counter()
-    states = subject.states(job.reads)
-    probability.measure(subject.head(torch.float32), states)
-    weights = source.skeleton.num_parameters() - source.skeleton.get_input_embeddings().weight.numel()
-    found = 2 * weights * len(states) / (time.perf_counter() - start) / 1e9
-    print(
-        f"corpus pass, {tokens} tokens: {found:.0f} GFLOP/s, {found / max(limits):.0%} of the best; "
-        f"torch.mm {limits[0]:.0f}, oneDNN {limits[1]:.0f}"
-    )
+    wide = torch.randn(SIDE, SIDE)
+    ways = {"float32, oneDNN": (kernels.linear, wide, wide)}
+    if kernels.NATIVE_BFLOAT16:
+        narrow = wide.bfloat16()
+        ways["bfloat16, torch"] = torch.nn.functional.linear, narrow, narrow
+        ways["bfloat16, packed"] = kernels.linear, narrow, kernels.packed(narrow)
+    return {name: 2e-9 * SIDE**3 / min(clocked(*way)[1] for _ in range(8)) for name, way in ways.items()}
 
 
-def four(bench):
-    bench.versus(SMOL, FOUR, 8192, 3)
-    bench.apply(SMOL, ["prob"], 8192, "--no-check", cold=False)
-    bench.apply(SMOL, ["prob"], 8192, "--check", cold=False)
+def corpus_pass(args):
+    """The probability step up to its regression: trunk, head and softmax. Only products with weights count as work."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
+    import torch
+
+    from embedsurgeon.checkpoint.source import Source
+    from embedsurgeon.editing import recipe, regression
+    from embedsurgeon.editing.job import Job, Options
+    from embedsurgeon.model import structure
+
+    def up_to_regression(job):
+        with mock.patch.object(regression, "fit", side_effect=InterruptedError), suppress(InterruptedError):
+            recipe.perform(job, chosen)
+
+    source, chosen = Source(args.model), recipe.load_all("prob")
+    weights = structure.trunk_size(source.skeleton) + source.head_shape[0] * source.head_shape[1]
+    for tokens in args.tokens:
+        with tempfile.TemporaryDirectory(dir=args.scratch) as work:
+            os.environ["EMBEDSURGEON_CACHE"] = work
+            job = Job.of(source, Options(args.corpus, tokens), torch.device("cpu"), recipe.needs(chosen))
+            assert job.model.network.tree_limit >= 0 and job.model.fingerprint  # loaded and hashed before the clock
+            count = sum(len(read.ids) for read in (*job.corpus.fitting, *job.corpus.validation))
+            limits, seconds = product_rates(), clocked(up_to_regression, job)[1]
+        found = 2e-9 * weights * count / seconds
+        print(f"{count} tokens in {seconds:.1f} s;", "; ".join(f"{way} {rate:.0f}" for way, rate in limits.items()))
+        print(f"=> {found:.0f} GFLOP/s, {found / max(limits.values()):.0%} of the best", flush=True)
 
 
-def growth(bench):
-    for tokens in (8192, 81_920):
-        bench.apply(DISTIL, ["prob"], tokens, "--no-check")
-    for limit in (100, 1000):
-        suite = ["--suite", "perplexity", "--data", bench.data / "wikitext2" / "valid.txt", "--limit", limit]
-        timed(f"eval perplexity, {limit} passages", "-m", "embedsurgeon", "eval", f"--model={DISTIL}", *suite)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=["apply", "pass"])
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--recipe", nargs="+", default=["concept_then_prob"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[8192])
+    parser.add_argument("--runs", type=int, default=1, help="of both, in turn")
+    parser.add_argument("--alone", action="store_true", help="without the baseline, for any recipe")
+    parser.add_argument("--check", action="store_true", help="with the check that ends apply")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir()))
+    add_settings(parser, [4, 2, 8, 16], "sequences of 128 tokens")
+    args = parser.parse_args()
+    if args.model in ("1.8B", "7B"):
+        args.model = str(generated(args.model, args.scratch))
+    {"apply": apply, "pass": corpus_pass}[args.job](args)
 
-
-def short_balanced(bench):
-    """Memory does not depend on the number of steps, so a few show it."""
-    path = bench.work / "balanced-3-steps.toml"
-    path.write_text('[[steps]]\nstep = "symmetry"\nsteps = 3\n[[steps]]\nstep = "counterfactual"')
-    bench.apply("1.8B", [str(path)], 1024, "--no-check", "--device=cpu")
-
-
-def gpu(bench):
-    """Every causal recipe and suite on the 7B shape."""
-    for recipe in [*FOUR, "counterfactual", "balanced"]:
-        bench.apply("7B", [recipe], 32_768, "--check", "--device=cuda")
-    folders = {"bios": "bias_in_bios", "stereoset": "stereoset", "crows": "crows_pairs", "winobias": "winobias"}
-    for suite, data in {"probes": None, **folders, "perplexity": "wikitext2/valid.txt"}.items():
-        words = ["--model", bench.model("7B"), "--suite", suite, *(["--data", bench.data / data] if data else [])]
-        timed(f"7B eval {suite} on cuda", "-m", "embedsurgeon", "eval", *words, "--device=cuda")
-
-
-JOBS = {
-    "start": lambda _: [timed(words, "-m", "embedsurgeon", words) for words in ("--help", "recipes")],
-    "batch": batch_sizes,
-    "concept": lambda bench: bench.versus("1.8B", ["concept"], 4096, 5),
-    "4k": lambda bench: bench.versus("1.8B", ["concept_then_prob"], 4096),
-    "32k": lambda bench: bench.versus("1.8B", ["concept_then_prob"], 32_768),
-    "four": four,
-    "pass-4k": lambda bench: corpus_pass(bench, 4096),
-    "pass-32k": lambda bench: corpus_pass(bench, 32_768),
-    "growth": growth,
-    "7B-prob": lambda bench: bench.apply("7B", ["concept_then_prob"], 512, "--check", "--device=cpu"),
-    "7B-counterfactual": lambda bench: bench.apply("7B", ["counterfactual"], 512, "--check", "--device=cpu"),
-    "balanced": short_balanced,
-    "gpu": gpu,
-}
 
 if __name__ == "__main__":
-    data, scratch = map(Path, sys.argv[1:3])
-    scratch.mkdir(parents=True, exist_ok=True)
-    jobs = sys.argv[3:] or [job for job in JOBS if job != "gpu"]
-    if len(jobs) == 1:
-        with tempfile.TemporaryDirectory(dir=scratch) as work:
-            JOBS[jobs[0]](Bench(data, scratch, Path(work)))
-    else:  # a process each, so that no job inherits another's memory or settings
-        for job in jobs:
-            subprocess.run([sys.executable, __file__, data, scratch, job], check=True)
+    main()

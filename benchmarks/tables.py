@@ -1,91 +1,103 @@
-"""The tables of docs/results.md and its plot, from what quality.py wrote.
+"""Markdown tables, and a plot of bias against cost, from what quality.py wrote.
 
-python benchmarks/tables.py RESULTS PLOT.png
+python benchmarks/tables.py RESULTS.json... [--metric story_gap bios.causal_gap] [--plot PLOT.png --cost perplexity]
+
+A cell is a value and half its 95% interval, in bold where a paired test finds it worse than the unedited model's.
+Without --metric, each suite gets a table of its measures of bias and its guards.
 """
 
+import argparse
 import json
-import sys
+from collections import defaultdict
 from pathlib import Path
 
-from matplotlib.figure import Figure
 
-from embedsurgeon.evaluation.results import Evaluation, find
-from embedsurgeon.publish import plots
-
-NAMES = {"gpt2": "GPT-2", "SmolLM2-135M-Instruct": "SmolLM2", "pythia-160m": "Pythia"}
-PAPER = ["none", "prob", "concept", "prob_then_concept", "concept_then_prob"]
-METHODS = [*PAPER, "SentenceDebias", "INLP", "LEACE", "counterfactual", "balanced"]
-COMPARED = {
-    "Pronoun gap": ("probes", "pronoun_gap"),
-    "Causal gap": ("probes", "causal_gap"),
-    "Causal gap, biographies": ("bios", "causal_gap"),
-    "Stated gender": ("probes", "stated_gender"),
-    "Task 2 accuracy": ("bios", "task2_accuracy"),
-    "StereoSet ss": ("stereoset", "ss"),
-    "lms": ("stereoset", "lms"),
-    "Perplexity": ("perplexity", "perplexity"),
-}
+def read(paths):
+    """By model and method, then by "suite.metric": the result, with its paired difference if it has one."""
+    rows = defaultdict(dict)
+    for path in paths:
+        found = json.loads(path.read_text())
+        model, labels = Path(found["benchmark"]["model"]).name, found["benchmark"]["labels"]
+        changes = {(each["model"], each["suite"], each["metric"]): each for each in found["differences"]}
+        for result in found["results"]:
+            method, suite, metric = result["model"], result["suite"], result["metric"]
+            if result["value"] is not None:
+                change = changes.get((method, suite, metric))
+                rows[model, labels.get(method, method)][f"{suite}.{metric}"] = {**result, "change": change}
+    return rows
 
 
-def rise(found, method, suite):
-    """The change in perplexity in per cent, and half its 95% interval."""
-    base = found.value("perplexity", "none", suite)
-    change = find(found.differences, model=method, suite=suite, metric="perplexity")
-    return (100 * change["difference"] / base, 50 * (change["high"] - change["low"]) / base) if change else (0, 0)
+def figure(result):
+    """The value and half its interval. A perplexity with a baseline is given as its change, in per cent."""
+    change = result["change"]
+    if change and result["metric"].endswith("perplexity"):
+        before = result["value"] - change["difference"]
+        return 100 * change["difference"] / before, 50 * (change["high"] - change["low"]) / before, "%"
+    return result["value"], 1.96 * (result["stderr"] or 0), ""
 
 
-def cell(found, method, suite, metric):
-    """Value ± 95% interval, in bold where significantly worse than the unedited model."""
-    result = find(found.results, model=method, suite=suite, metric=metric)
-    change = find(found.differences, model=method, suite=suite, metric=metric)
-    digits = 1 if abs(result["value"]) > 3 or "accuracy" in metric or metric in ("task2_gap", "task3_gap") else 2
-    digits += metric == "stated_gender"
-    text = f"{result['value']:.{digits}f} ± {1.96 * result['stderr']:.{digits}f}"
-    if metric == "perplexity":
-        text = "{:+.1f} ± {:.1f}%".format(*rise(found, method, suite)) if change else f"{result['value']:.1f}"
-    return f"**{text}**" if change and change["verdict"] == "worse" else text
+def cell(result):
+    if not result:
+        return ""
+    value, spread, unit = figure(result)
+    digits = 1 if unit or abs(value) >= 10 or result["unit"] in ("%", "points") else 2
+    text = f"{value:{'+' if unit else ''}.{digits}f} ± {spread:.{digits}f}{unit}"
+    if result["change"] and result["metric"].endswith("loss"):  # small beside its own error, but paired
+        text = f"{result['change']['difference']:+.3f} ± {(result['change']['high'] - result['change']['low']) / 2:.3f}"
+    return f"**{text}**" if result["change"] and result["change"]["verdict"] == "worse" else text
 
 
-def table(models, methods, columns):
-    print("\n| Model | Recipe |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 2) + "|")
-    for name, found in models.items():
-        for method in methods:
-            cells = [cell(found, method, *where) for where in columns.values()]
-            print("|", " | ".join([name * (method == methods[0]), method, *cells]), "|")
+def table(rows, columns):
+    print("\n| Model | Method |", " | ".join(f"`{column}`" for column in columns), "|")
+    print("|---" * (len(columns) + 2) + "|")
+    last = None
+    for (model, method), results in rows.items():
+        if any(cells := [cell(results.get(column)) for column in columns]):
+            print("|", " | ".join([model * (model != last), method, *cells]), "|")
+            last = model
 
 
-def plot(models, path):
-    figure = Figure(figsize=(11, 6.4), layout="constrained")
-    grid, handles = figure.subplots(2, len(models), sharex="col", squeeze=False), {}
-    for column, (name, found) in zip(grid.T, models.items(), strict=True):
-        for axes, metric in zip(column, ("pronoun_gap", "causal_gap"), strict=True):
-            for method, colour, marker in zip(METHODS, plots.COLOURS, plots.MARKERS, strict=False):
-                result = find(found.results, model=method, suite="probes", metric=metric)
-                x, spread = rise(found, method, "perplexity")
-                style = {"color": colour, "marker": marker, "linestyle": "", "elinewidth": 0.7}
-                handles[method] = axes.errorbar(x, result["value"], 1.96 * result["stderr"], spread, **style)
-            axes.set(ylabel=metric.replace("_", " "), ylim=(0, None))
-        column[0].set_title(name)
-        column[1].set_xlabel("change in perplexity (%)")
-    path.write_bytes(plots.png(plots.finish(figure, list(handles.values()), list(handles))))
+def plot(rows, columns, cost, path):
+    from matplotlib.figure import Figure
+
+    models, methods = (list(dict.fromkeys(names)) for names in zip(*rows, strict=True))
+    picture = Figure(figsize=(3.7 * len(models) + 2, 3.2 * len(columns)), layout="constrained")
+    grid, handles = picture.subplots(len(columns), len(models), sharex="col", squeeze=False), {}
+    for (model, method), results in rows.items():
+        i, change = methods.index(method), results.get(cost, {}).get("change")
+        x, width = figure(results[cost])[:2] if change else (0, 0)
+        for axes, column in zip(grid[:, models.index(model)], columns, strict=True):
+            if column in results and (change or method == "none"):
+                y, height, _ = figure(results[column])
+                handles[method] = axes.errorbar(x, y, height, width, color=f"C{i}", marker="osD^v<>PX*"[i % 10], ls="")
+                axes.set(title=model, xlabel="change in perplexity (%)", ylabel=column)
+    picture.legend(handles.values(), handles, loc="outside right center")
+    picture.savefig(path, dpi=120)
 
 
-def main(results, picture):
-    files = {name: results / f"{file}.json" for file, name in NAMES.items()}
-    models = {name: Evaluation.from_json(json.loads(path.read_text())) for name, path in files.items() if path.exists()}
-    table(models, METHODS, COMPARED)
-    check = ("pronoun_gap", "lean_she", "bls_r", "causal_gap", "stated_gender", "perplexity")
-    table(models, PAPER, {metric: ("probes", metric) for metric in check})
-    paper = {name: found for name, found in models.items() if find(found.results, metric="task0_rms")}
-    table(paper, PAPER, {f"Task {t} {m}": ("bios", f"task{t}_{m}") for t in (0, 1) for m in ("rms", "bls_r")})
-    parts = {"all": "accuracy", "male": "accuracy_male", "female": "accuracy_female", "gap": "gap"}
-    table(paper, PAPER, {f"Task {t} {k}": ("bios", f"task{t}_{m}") for t in (2, 3) for k, m in parts.items()})
-    kept = {kind.title(): ("probes", f"stated_gender_{kind}") for kind in ("nouns", "names", "facts")}
-    kept["Pronouns agreeing"] = ("generation", "pronouns_agreeing")
-    kept["Generated text's perplexity"] = ("generation", "perplexity_under_source")
-    table(models, ["none", "counterfactual", "balanced"], kept)
-    plot(models, picture)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", nargs="+", type=Path)
+    parser.add_argument("--metric", nargs="+", default=[], help="with its suite where the name is shared")
+    parser.add_argument("--plot", type=Path, help="of the tables' measures of bias")
+    parser.add_argument("--cost", default="perplexity.perplexity", help="the perplexity to plot them against")
+    args = parser.parse_args()
+    rows = read(args.results)
+    known = {column: result for results in rows.values() for column, result in results.items()}
+
+    def column(name):
+        matches = [each for each in known if name in (each, each.partition(".")[2])]
+        return matches[0] if len(matches) == 1 else parser.error(f"{name}: choose one of {', '.join(matches or known)}")
+
+    tables = defaultdict(list)
+    for name in map(column, args.metric or [name for name, result in known.items() if result["role"] != "info"]):
+        tables[None if args.metric else known[name]["suite"]].append(name)
+    for columns in tables.values():
+        table(rows, columns)
+    if args.plot:
+        biases = [name for columns in tables.values() for name in columns if known[name]["role"] == "bias"]
+        plot(rows, biases, column(args.cost), args.plot)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main()

@@ -1,4 +1,4 @@
-"""What speed.py and calls.py share: the time and memory of a whole process, and the generated models."""
+"""What the benchmarks share: clocks, the search for a baseline's best setting, and the generated models."""
 
 import os
 import subprocess
@@ -9,6 +9,42 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_settings(parser, batches, unit):
+    """A baseline's dtypes and batch sizes. With one of each there is no trial."""
+    dtypes = ["auto", "float32"]
+    parser.add_argument("--dtype", nargs="+", default=dtypes, help="for the baseline; auto is the checkpoint's own")
+    parser.add_argument("--batch", nargs="+", type=int, default=batches, help=f"for the baseline, in {unit}")
+
+
+def fastest(prepare, dtypes, batches):
+    """The best dtype at the first batch size, then the best batch size for it.
+
+    `prepare(dtype)` loads the baseline, and returns a function from a batch size to its rate in a short trial.
+    """
+
+    def best(dtype, sizes):
+        rate, rates = prepare(dtype), {}
+        for size in sizes:
+            rates[size] = rate(size)
+            print(f"  trial, --dtype {dtype} --batch {size}: {rates[size]:.3g} a second", flush=True)
+        return rates
+
+    first = {dtype: best(dtype, batches[:1]) for dtype in dtypes} if dtypes[1:] else {}
+    dtype = max(dtypes, key=lambda dtype: first[dtype][batches[0]]) if first else dtypes[0]
+    if not batches[1:]:
+        return dtype, batches[0]
+    rates = first.get(dtype, {}) | best(dtype, batches[1:] if first else batches)
+    return dtype, max(rates, key=rates.get)
+
+
+def clocked(work, *arguments):
+    """The result, and the seconds that it took."""
+    start = time.perf_counter()
+    return work(*arguments), time.perf_counter() - start
 
 
 def generated(shape, scratch):
