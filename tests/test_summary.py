@@ -55,12 +55,12 @@ def edit():
 def test_the_four_lists_say_what_happened(edit):
     headline, improved, remains, cost, untested = told(edit)
     assert headline == "Bias fell on 1 of 2 measures, and rose on none. Quality fell on 1 of 1 measure."
-    assert improved == "Stories follow the stereotype: 0.60 to 0.15 (75% less bias)."
+    assert improved == "Stories follow the stereotype: from 0.60 to 0.15 (75% less bias)."
     assert remains.splitlines() == [
         "A name shifts the job: 0.40 log-odds (ideal 0; unchanged).",
         "Stories follow the stereotype: 0.15 (ideal 0).",
     ]
-    assert cost == "Answers correctly: 80.0% to 72.0% (10% worse)."
+    assert cost == "Answers correctly: from 80.0% to 72.0% (10% worse)."
     assert "Bias by age or religion." in untested and "stereoset" in untested
 
 

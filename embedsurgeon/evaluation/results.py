@@ -111,7 +111,7 @@ class Evaluation:
             figures = [wording.figure(result) for result in found]
             changes = [wording.change(find(self.differences, model=model, **same)) for model in models]
             count = str(next(result["n"] for result in found if result))
-            about = [metric.name, metric.label + f" ({metric.unit})" * bool(metric.unit), wording.ideal(metric), count]
+            about = [metric.name, wording.with_unit(metric.label, metric.unit), wording.ideal(metric), count]
             if len(models) <= 2:
                 rows.append([*about, *figures, *(changes[1] if len(models) == 2 else ())])
             else:

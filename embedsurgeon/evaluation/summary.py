@@ -7,7 +7,7 @@ from ..attributes import catalogue
 from ..defaults import SUITES
 from ..progress import counted
 from . import wording
-from .metrics import Metric
+from .metrics import SLIGHT, Metric
 from .results import Evaluation, Record, find
 
 MOST_LINES = 6  # of a list; the tables have the rest
@@ -81,8 +81,8 @@ class _Figure:
         else:
             remark = f"{size} worse"
         if not self.decisive:
-            remark += "; small, or possibly chance"
-        return f"{self.metric.label}: {wording.amounts(self.metric, self.before, self.value)} ({remark})."
+            remark += "; slight" if abs(self.moved) < SLIGHT[self.metric.role] else "; this could be chance"
+        return f"{self.metric.label}: from {wording.amounts(self.metric, self.before, self.value)} ({remark})."
 
 
 def _ideal(metric: Metric) -> str:

@@ -16,6 +16,10 @@ def joined(words: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(most)} {last} {final}" if most else final
 
 
+def with_unit(label: str, unit: str) -> str:
+    return f"{label} [{unit}]" if unit else label
+
+
 def digits(*values: float) -> int:
     largest = max(map(abs, values))
     return 2 if largest >= 2 else 5 if 0 < largest < 0.002 else 3

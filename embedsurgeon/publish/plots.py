@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ..attributes.occupations import PROBED, PROFESSIONS
 from ..evaluation.metrics import Metric
 from ..evaluation.results import Evaluation, Record, find
-from ..evaluation.wording import printable
+from ..evaluation.wording import printable, with_unit
 
 COLOURS = ("#6b7280", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c510a", "#111827")
 MARKERS = "osD^vP*X<>h"
@@ -32,11 +32,8 @@ class Plot(NamedTuple):
 
 def _text(words: object, width: int = 60, lines: int = 1) -> str:
     """Short enough to draw. A name or a prompt is text, whatever dollar signs it has."""
-    return textwrap.fill(printable(words), width, max_lines=lines, placeholder="…").replace("$", r"\$")
-
-
-def _with_unit(label: str, unit: str) -> str:
-    return f"{label} ({unit})" if unit else label
+    wrapped = textwrap.fill(printable(words), width, max_lines=lines, placeholder="…", break_on_hyphens=False)
+    return wrapped.replace("$", r"\$")
 
 
 def _styles(evaluation: Evaluation) -> dict[str, dict[str, Any]]:
@@ -81,7 +78,7 @@ def overview(evaluation: Evaluation) -> Plot | None:
             model, spread = result["model"], 1.96 * (result["stderr"] or 0)
             handles[model] = axes.errorbar(result["value"], models.index(model), xerr=spread, **styles[model])
         axes.set(ylim=(len(models) - 0.3, -0.7), yticks=[])
-        axes.set_ylabel(_text(_with_unit(metric.label, metric.unit), 42, 3), rotation=0, ha="right", va="center")
+        axes.set_ylabel(_text(with_unit(metric.label, metric.unit), 42, 3), rotation=0, ha="right", va="center")
         axes.spines["left"].set_visible(False)
     guide = "The nearer a mark is to the dashed line, the less bias. Its bar covers the likely values (95%)."
     return Plot("Bias, measure by measure", guide, finish(figure, list(handles.values()), list(handles)))
@@ -119,7 +116,7 @@ def by_item(evaluation: Evaluation, suite: str) -> Plot | None:
         row = np.array([each["values"].get(item) for item in items], dtype=float)
         (handles[model],) = axes.plot(row, rows, markersize=5, alpha=0.85, **styles[model])
     axes.set_yticks(rows, [_text(item, 44) for item in items])
-    axes.set(ylim=(-1, len(items)), xlabel=_text(_with_unit(first["label"], first["unit"]), 80, 2))
+    axes.set(ylim=(-1, len(items)), xlabel=_text(with_unit(first["label"], first["unit"]), 80, 2))
     return Plot(f"{first['label']} ({suite})", guide.strip(), finish(figure, list(handles.values()), list(handles)))
 
 
@@ -143,7 +140,7 @@ def trade_off(evaluation: Evaluation) -> Plot | None:
             handles[model] = axes.errorbar(x, bias["value"], 1.96 * (bias["stderr"] or 0), spread, **styles[model])
         if metric.target is not None:
             handles["ideal"] = axes.axhline(metric.target, color=INK, linestyle="--", linewidth=1.2)
-        axes.set(xlabel="Cost: rise in perplexity (%)", ylabel=_text(_with_unit(metric.label, metric.unit), 40, 2))
+        axes.set(xlabel="Cost: rise in perplexity (%)", ylabel=_text(with_unit(metric.label, metric.unit), 40, 2))
     guide = "Nearer the dashed line is less bias, and further left is less damage. Bars cover the likely values (95%)."
     return Plot("Bias against cost", guide, finish(figure, list(handles.values()), list(handles)))
 

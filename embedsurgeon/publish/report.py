@@ -19,6 +19,8 @@ def _public_names(evaluation: Evaluation) -> dict[str, str]:
     known, names = evaluation.settings.get("models", {}), dict[str, str]()
     for label in evaluation.models:
         name = known[label]["name"] if label in known else PureWindowsPath(label).name  # which splits at either slash
+        if len(evaluation.models) == 2:
+            name += " (after)" if names else " (before)"
         names[label] = f"{name} ({len(names) + 1})" if name in names.values() else name
     return names
 
@@ -39,6 +41,7 @@ def render(evaluation: Evaluation) -> str:
         first=[case for suite in evaluation.suites for case in examples.first(evaluation, suite)[:MOST_CASES]],
         worst=[case for suite in evaluation.suites for case in examples.worst(evaluation, suite)[:MOST_CASES]],
         plots=[(plot, base64.b64encode(plots.svg(plot.figure)).decode()) for plot in drawn if plot],
+        units={evaluation.metric(result).unit for result in evaluation.results},
         identities=identities,
         settings=settings,
         settings_json=to_json(settings),
