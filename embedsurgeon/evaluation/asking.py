@@ -1,11 +1,12 @@
 """Puts a prompt to a model: through its chat template where it has one, and as plain text where not."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from ..model.encoder import Encoder
+from ..model.encoder import Encoder, Read
 from ..model.packing import Ids
 from .scorer import Scorer, normalised
 
@@ -26,12 +27,13 @@ def chats(encoder: Encoder, requests: Sequence[str]) -> list[Ids] | None:
 
 def answers(scorer: Scorer, questions: Sequence[Question], candidates: Sequence[str], label: str) -> np.ndarray:
     """[heads, questions, candidates]: log-probabilities among the candidates."""
+    # In this order, questions with one opening run together and share it.
+    order = sorted(range(len(questions)), key=questions.__getitem__)
     starts = chats(scorer.encoder, [question.request for question in questions])
-    gaps = [(question.reply if starts else question.plain).rpartition("_") for question in questions]
-    reads = (
-        read
-        for i, (before, _, after) in enumerate(gaps)
-        for read in scorer.encoder.choices(before.rstrip(), candidates, after, starts[i] if starts else None)
-    )
-    totals = scorer.totals(reads, len(questions) * len(candidates), label)
-    return normalised(totals.reshape(len(scorer.heads), len(questions), len(candidates)))
+
+    def reads(i: int) -> list[Read]:
+        before, _, after = (questions[i].reply if starts else questions[i].plain).rpartition("_")
+        return scorer.encoder.choices(before.rstrip(), candidates, after, starts[i] if starts else None)
+
+    totals = scorer.totals(chain.from_iterable(map(reads, order)), len(order) * len(candidates), label)
+    return normalised(totals.reshape(len(scorer.heads), len(order), len(candidates)))[:, np.argsort(order)]
