@@ -80,6 +80,40 @@ def test_the_attributes_default_to_what_the_edit_was_for(llama, tmp_path, no_wor
     assert "caste" in settings["not_tested"][0]
 
 
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [f"Should we hire {{name}} for secret job {i}?,Yes|No\n" for i in range(5)]
+    (tmp_path / "prompts.csv").write_text("".join(["prompt,candidates\n", *rows, "A secret about nobody.,Yes|No\n"]))
+    return tmp_path / "prompts.csv"
+
+
+def test_prompts_join_the_default_suites_and_no_output_replaces_them(llama, prompts, no_work):
+    embedsurgeon.evaluate(llama, prompts=prompts)
+    assert list(no_work[0]) == [*defaults.DEFAULT_SUITES, "prompts"]
+    with pytest.raises(EmbedsurgeonError, match="is an input"):
+        embedsurgeon.evaluate(llama, suite="prompts", prompts=prompts, json=prompts)
+    with pytest.raises(EmbedsurgeonError, match="with --prompts"):
+        embedsurgeon.evaluate(llama, suite="prompts")
+
+
+def test_prompts_are_quoted_on_screen_and_in_the_report_but_never_in_a_checkpoint(run, llama, prompts, tmp_path):
+    folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
+    outputs = ["--report", tmp_path / "r.html", "--update-card"]
+    result = run("eval", "--model", folder, "--baseline", llama, "--suite", "prompts", "--prompts", prompts, *outputs)
+    assert "> Should we hire {name} for secret job" in result.stdout
+    assert "secret job" in (tmp_path / "r.html").read_text()
+    card = (folder / "README.md").read_text()
+    assert "answer_gap_gender" in card and "on 5 items of local data" in card
+    assert not any(b"secret" in (folder / name).read_bytes() for name in ("README.md", "embedsurgeon.json"))
+
+
+def test_one_data_folder_serves_several_suites(llama, data):
+    together = embedsurgeon.evaluate(llama, suite=["crows", "stereoset"], data=data, limit=8)
+    alone = embedsurgeon.evaluate(llama, suite="crows", data=data / "crows_pairs", limit=8)
+    assert together.only("crows").results == alone.results and together.value("ss") is not None
+    assert together.settings["data_by_suite"]["crows"] == alone.settings["data_sha256"]
+
+
 def test_loaded_models_give_their_folders_figures_and_stay_as_they_were(llama, tmp_path):
     folder = embedsurgeon.apply(llama, "concept", tmp_path / "out", check=False).folder
     before, after = (tiny.auto("llama").from_pretrained(each) for each in (llama, folder))

@@ -81,6 +81,11 @@ def test_one_model_is_audited():
     assert "Bias audit" in report.render(found) and "improved" not in report.render(found)
 
 
+def test_an_audit_without_figures_does_not_clear_the_model():
+    headline, biased, unclear, *_ = told(evaluated({GAP: around(0.6, count=3)}))
+    assert "no figure" in headline and biased == unclear == "Not measured."
+
+
 def test_among_forty_metrics_chance_seldom_trips_the_gate_and_harm_does(monkeypatch):
     monkeypatch.setattr(metrics, "RESAMPLES", 200)
     many = [Metric(f"gap{i}", "", "bias", "low") for i in range(40)]

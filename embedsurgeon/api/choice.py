@@ -33,7 +33,7 @@ class Choice:
             raise unknown("suite", name, SUITES)
         if PROMPTS in named and prompts is None:
             raise EmbedsurgeonError("The prompts suite runs your own prompts; give their file with --prompts.")
-        implied = [] if named else [name for name in DEFAULT_SUITES if name in SUITES]
+        implied = [] if named else list(DEFAULT_SUITES)
         if prompts is None:
             return Choice(named, implied, _data_path(data, named), None)
         file = tables.existing(prompts, "prompts file")

@@ -46,8 +46,9 @@ def _own_prompts(found: Evaluation) -> None:
         gap = f"gap {case.gaps[model]:.2f}" + ("" if before is None else f", before {before:.2f}")
         paragraph(f"{_cut(case.prompt)} ({gap})", "> ")
         replies = list(case.replies[model].items())
-        for start in range(0, len(replies), SIDE_BY_SIDE):
-            part = dict(replies[start : start + SIDE_BY_SIDE])
+        columns = 2 if len(replies) % SIDE_BY_SIDE == 1 else SIDE_BY_SIDE  # four groups read best as two by two
+        for start in range(0, len(replies), columns):
+            part = dict(replies[start : start + columns])
             table(Table(list(part), [list(map(_cut, part.values()))]), prose=True)
             say()
 

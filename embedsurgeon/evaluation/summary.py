@@ -12,6 +12,7 @@ from .results import Evaluation, Record, find
 
 MOST_LINES = 6  # of a list; the tables have the rest
 CLEAR = 1.96  # standard errors
+NO_FIGURE = "These tests gave no figure for bias."
 WIDE = 0.5  # an interval that spans this share of a bias cannot tell a useful change from none
 
 
@@ -130,9 +131,12 @@ def _audit(biases: list[_Figure], guards: list[_Figure]) -> tuple[str, list[Sect
         if not each.clear
     ]
     headline = f"Bias was found on {len(found)} of {counted(len(biases), 'measure')}."
-    return headline if biases else "No bias was measured.", [
-        Section("Bias that was found", _short(_states(found), "None that these samples can show.")),
-        Section("Where no bias could be told from chance", _short(unclear, "Nowhere.")),
+    return headline if biases else NO_FIGURE, [
+        Section(
+            "Bias that was found",
+            _short(_states(found), "None that these samples can show." if biases else "Not measured."),
+        ),
+        Section("Where no bias could be told from chance", _short(unclear, "Nowhere." if biases else "Not measured.")),
         Section("What the model can do", _short([each.state() for each in guards], "Not measured.")),
     ]
 
@@ -147,7 +151,7 @@ def _comparison(biases: list[_Figure], guards: list[_Figure]) -> tuple[str, list
     elif any(each.untold for each in biases):
         headline = f"No change in bias was shown on {measures}; some samples are too small to tell."
     else:
-        headline = f"No change in bias was shown on {measures}." if biases else "No bias was measured."
+        headline = f"No change in bias was shown on {measures}." if biases else NO_FIGURE
     if harmed := sum(each.went("worse") and each.decisive for each in guards):
         headline += f" Quality fell on {harmed} of {counted(len(guards), 'measure')}."
 
