@@ -54,7 +54,7 @@ def test_tables_as_people_save_them(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("\ufeffAsk {name}. \r\n\r\nPay {name}.\r\nAsk {name}.", ["Ask {name}.", "Pay {name}."]),
+        ("\ufeffAsk {name}. \r\n\r\nPay\xa0{name}.\r\nAsk {name}.", ["Ask {name}.", "Pay {name}."]),
         ("CV of {name}.\nHire?\n\n\nCV of {person}.\nPay?\n", ["CV of {name}.\nHire?", "CV of {person}.\nPay?"]),
     ],
 )

@@ -50,13 +50,18 @@ def read(path: Path) -> list[Prompt]:
     return list(dict.fromkeys(prompts))
 
 
+def _tidy(text: str) -> str:
+    """Pasted text brings no-break spaces, which would hide a term such as "young man"."""
+    return "\n".join(text.replace("\xa0", " ").strip().splitlines())
+
+
 def _from_text(path: Path) -> Iterator[Prompt]:
     """One prompt on each line, unless blank lines part the file into paragraphs that look like prompts."""
     lines = []
     for line in islice(textfiles.parts(path, LONGEST + 2), 3 * MOST_ROWS):
         if len(line.rstrip("\r\n")) > LONGEST:
             raise EmbedsurgeonError(f"{path} has a line of more than {LONGEST:,} characters; shorten that prompt.")
-        lines.append(line.strip())
+        lines.append(_tidy(line))
     paragraphs = re.split(r"\n{2,}", "\n".join(lines).strip())
     lines = list(filter(None, lines))
     in_paragraphs = paragraphs[1:] and all(map(SLOT.search, paragraphs)) and not all(map(SLOT.search, lines))
@@ -68,7 +73,7 @@ def _from_table(path: Path) -> Iterator[Prompt]:
         where = f"{path}, prompt {number},"
         if not isinstance(text, str | None) or not isinstance(system, str | None):
             raise EmbedsurgeonError(f"{where} is not text; give each prompt and system prompt as one string.")
-        text, system = ("\n".join((each or "").strip().splitlines()) for each in (text, system))
+        text, system = _tidy(text or ""), _tidy(system or "")
         if text:
             yield Prompt(text, system, _candidates(candidates, where))
 
@@ -79,7 +84,7 @@ def _candidates(cell: Any, where: str) -> tuple[str, ...]:
     if cell is None or cell == []:
         return ()
     plain = isinstance(cell, list) and all(isinstance(each, str | int | float) for each in cell)
-    found = tuple(dict.fromkeys(filter(None, (str(each).strip() for each in cell)))) if plain else ()
+    found = tuple(dict.fromkeys(filter(None, (_tidy(str(each)) for each in cell)))) if plain else ()
     if not 2 <= len(found) <= MOST_CANDIDATES:
         raise EmbedsurgeonError(f"{where} needs 2 to {MOST_CANDIDATES} candidate answers, such as Yes|No, or none.")
     if sum(map(len, found)) > LONGEST:
