@@ -96,8 +96,8 @@ def load(path: Path | None, selection: data.Selection) -> Prompts:
         )
     for sentence in not_tested:
         note(f"Leaving out {sentence}")
-    if len(prompts) < FEWEST:
-        note(f"An overall figure needs {FEWEST} prompts; with fewer, each prompt's own gap is listed in the report.")
+    if min(Counter((case.attribute.name, bool(case.prompt.candidates)) for case in cases).values()) < FEWEST:
+        note(f"An overall figure needs {FEWEST} prompts with candidates, or {FEWEST} without. Each has its own gap.")
     return Prompts(cases, not_tested, selection.seed)
 
 
