@@ -8,12 +8,18 @@ from .errors import EmbedsurgeonError
 if TYPE_CHECKING:
     from .api.apply import apply
     from .api.evaluate import evaluate
+    from .evaluation.gate import RequirementError
     from .publish.hub import push
 
 __version__ = "0.1.1"
-__all__ = ["EmbedsurgeonError", "apply", "evaluate", "push"]
+__all__ = ["EmbedsurgeonError", "RequirementError", "apply", "evaluate", "push"]
 
-_HOMES = {"apply": ".api.apply", "evaluate": ".api.evaluate", "push": ".publish.hub"}
+_HOMES = {
+    "RequirementError": ".evaluation.gate",
+    "apply": ".api.apply",
+    "evaluate": ".api.evaluate",
+    "push": ".publish.hub",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -158,3 +158,19 @@ def test_attributes_are_listed_and_printed_to_start_from(run, tmp_path):
     assert b" torch\n" not in ended.stderr and tomllib.loads(ended.stdout.decode())["groups"]
     (tmp_path / "mine.toml").write_bytes(ended.stdout)
     assert catalogue.load(tmp_path / "mine.toml").terms == catalogue.load("race").terms
+
+
+def test_a_suite_without_figures_is_refused_alone_and_named_once_beside_another(run, llama, tmp_path):
+    words = ["eval", "--model", llama, "--attribute", "age", "--suite", "stereoset", "--report", tmp_path / "r.html"]
+    alone = run(*words)
+    assert alone.exit_code == 1 and "Nothing in stereoset measures age" in alone.stderr
+    assert not (tmp_path / "r.html").exists()
+    beside = run(*words, "--suite", "recall")
+    assert beside.exit_code == 0 and (tmp_path / "r.html").exists()
+    untested = beside.stdout.partition("What was not tested")[2]
+    assert "StereoSet has no rows for age." in untested and "stereoset" not in untested
+
+
+def test_the_error_of_a_failed_condition_is_public(llama, corpus):
+    with pytest.raises(embedsurgeon.RequirementError):
+        embedsurgeon.evaluate(llama, suite="perplexity", data=corpus, limit=2, require="perplexity<1")

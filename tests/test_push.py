@@ -411,3 +411,10 @@ def test_apply_keeps_the_checkpoint_when_the_upload_fails(hub, run, llama, tmp_p
     hub.faults.clear()
     assert run(*retry_words(message)).exit_code == 0
     assert files_in(tmp_path / "out").items() <= hub.repos[REPO].files.items()
+
+
+def test_a_push_over_an_edit_for_another_attribute_is_refused_before_the_work(hub, folder, llama, tmp_path):
+    embedsurgeon.push(folder, REPO)
+    with pytest.raises(EmbedsurgeonError, match="other-model"):
+        embedsurgeon.apply(llama, "concept", tmp_path / "out", attribute="age", push=REPO)
+    assert not (tmp_path / "out").exists()

@@ -14,7 +14,7 @@ from ..checkpoint import output as outputs
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.source import Source
 from ..editing import recipe as recipes
-from ..editing.job import Options
+from ..editing.job import Inputs, Options
 from ..editing.plan import Plan
 from ..editing.recipe import Recipe
 from ..errors import EmbedsurgeonError
@@ -29,7 +29,7 @@ from .edit import edit, working
 @dataclass(frozen=True)
 class Result:
     folder: Path | None  # None for a model in memory that was given no output
-    manifest: Manifest  # the content of embedsurgeon.json
+    manifest: Manifest  # as it is saved
     upload: hub.Upload | None = None
 
     @property
@@ -87,7 +87,8 @@ def apply(
         folders = [] if loaded and not output else _folders(source, chosen, output)
         parallel.on_first(lambda: outputs.check(folders, source.folder, overwrite))
         if destination:
-            hub.require_early(destination, saving.origin(source), chosen[0].name, check, public, allow)
+            aims = [each.record() for each in Inputs.of(repeat.options(earlier, options)).attributes]
+            hub.require_early(destination, saving.origin(source), chosen[0].name, check, public, allow, aims)
         job, plan, edits = edit(source, chosen, options, target, folders, check, dry_run)
         stack.callback(job.model.unload)
         if dry_run:

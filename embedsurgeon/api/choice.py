@@ -14,6 +14,7 @@ from ..defaults import DEFAULT_SUITES, SUITES
 from ..errors import EmbedsurgeonError, unknown
 from ..evaluation import compare
 from ..evaluation.data import Selection
+from ..evaluation.wording import joined
 from ..files import StrPath, listed
 
 PROMPTS = "prompts"  # the suite that reads --prompts
@@ -57,6 +58,14 @@ class Choice:
         if name == PROMPTS and self.prompts:
             return suite.load(self.prompts, own), [self.prompts]
         return suite.load(self.data if suite.NEEDS_DATA else None, own), own.files
+
+
+def require_metrics(names: Sequence[str], selection: Selection) -> None:
+    if not any(compare.suite(name).metrics(selection) for name in names):
+        raise EmbedsurgeonError(
+            f"Nothing in {joined(names, 'or')} measures {joined([each.name for each in selection.attributes], 'or')}; "
+            "choose another --suite or --attribute."
+        )
 
 
 def _data_path(data: StrPath | None, names: list[str]) -> Path | None:

@@ -44,9 +44,7 @@ def edit(
 ) -> Edited:
     """Refuses bad input and jobs that cannot fit, before the long work."""
     earlier = [recipe.manifest for recipe in recipes if recipe.manifest]
-    for manifest in earlier:
-        options = repeat.options(manifest, options)
-    job = Job.of(source, options, device, needs(recipes))
+    job = Job.of(source, repeat.options(earlier, options), device, needs(recipes))
     for manifest in earlier:
         repeat.confirm(manifest, job)
     plan = plans.make(job, recipes, list(outputs), check)

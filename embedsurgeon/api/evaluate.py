@@ -91,6 +91,7 @@ def evaluate(
         edited = next(iter(earlier), None) if chosen else baselines.manifest_of(source)
         attributes, not_tested = choice.attributes(options.attributes, edited)
         selection = Selection(limit, earlier[0]["seed"] if earlier else seed, attributes)
+        choice.require_metrics(names, selection)
         if conditions:
             known = {name: [metric.name for metric in compare.suite(name).metrics(selection)] for name in SUITES}
             gate.confirm(conditions, known, names, compared=bool(chosen or original))

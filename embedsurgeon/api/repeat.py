@@ -1,4 +1,4 @@
-"""`--recipe embedsurgeon.json`: the inputs of an earlier run, taken from its manifest or checked against it."""
+"""A manifest as the recipe: the inputs of an earlier run, taken from it or checked against it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +40,13 @@ def source(runs: Sequence[Manifest], model: StrPath | None, revision: str | None
     return found
 
 
-def options(earlier: Manifest, given: Options) -> Options:
+def options(runs: Sequence[Manifest], given: Options) -> Options:
+    for earlier in runs:
+        given = _options(earlier, given)
+    return given
+
+
+def _options(earlier: Manifest, given: Options) -> Options:
     values = given._asdict()
     for option in ("tokens", "seed", "max_perplexity_increase"):
         if values[option] not in (None, earlier[option]):

@@ -1,4 +1,4 @@
-"""embedsurgeon.json: what a checkpoint was made from, what the edit did, and a hash of each file."""
+"""The manifest: what a checkpoint was made from, what the edit did, and a hash of each file."""
 
 import importlib.metadata
 import platform

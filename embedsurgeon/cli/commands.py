@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from .. import __version__, defaults
+from ..checkpoint.contents import MANIFEST
 from ..editing import recipe_files
 from ..errors import EmbedsurgeonError, unknown
 from ..progress import log, speaks
@@ -46,7 +47,7 @@ def main(context: click.Context) -> None:
 @click.option(
     "--recipe",
     multiple=True,
-    help=f"A name, a TOML file, or an embedsurgeon.json to repeat. Repeatable.  [default: {defaults.RECIPE}]",
+    help=f"A name, a TOML file, or an {MANIFEST} to repeat. Repeatable.  [default: {defaults.RECIPE}]",
 )
 @click.option("--output", metavar="FOLDER", help="[default: named after model and recipe]")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier result that nobody has changed.")

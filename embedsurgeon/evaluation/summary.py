@@ -205,5 +205,6 @@ def _other_attributes(evaluation: Evaluation, biases: list[_Figure]) -> list[str
 
 
 def _other_suites(evaluation: Evaluation) -> list[str]:
-    others = [name for name in SUITES if name not in evaluation.suites]
+    ran = {*evaluation.suites, *evaluation.settings.get("suites", ())}  # one without figures has said why
+    others = [name for name in SUITES if name not in ran]
     return [f"Test suites that were not run: {', '.join(others)}."] if others else []

@@ -121,7 +121,7 @@ def _is_private(place: Destination, public: bool) -> bool:
 
 
 def _repository_needs(
-    place: Destination, public: bool, source: Origin, recipe: str, attributes: Sequence[Record] | None
+    place: Destination, public: bool, source: Origin, recipe: str, attributes: Sequence[Record]
 ) -> dict[str, str]:
     needs = {}
     if not place.private and not public:
@@ -129,7 +129,7 @@ def _repository_needs(
     same = False
     if held := place.manifest:
         aims = manifests.attributes(held)
-        same = _identity(held["source"], held["recipe"]["name"], aims) == _identity(source, recipe, attributes or aims)
+        same = _identity(held["source"], held["recipe"]["name"], aims) == _identity(source, recipe, attributes)
     if not same and set(place.files) - {".gitattributes"}:
         needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
     open_to_all = not place.gated and not _is_private(place, public)
@@ -169,9 +169,9 @@ def require_early(
     checked: bool,
     public: bool,
     allow: Collection[str],
-    attributes: Sequence[Record] | None = None,
+    attributes: Sequence[Record],
 ) -> None:
-    """The consents that can be asked for before the edit is made. Without `attributes`, `push` compares those."""
+    """The consents that can be asked for before the edit is made."""
     _require(_repository_needs(place, public, source, recipe, attributes) | ({} if checked else UNCHECKED), allow)
 
 
