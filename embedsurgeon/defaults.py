@@ -4,6 +4,7 @@ from pathlib import Path
 
 RECIPE = "balanced"
 ATTRIBUTE = "gender"
+CHECKPOINT, ADAPTER = FORMATS = ("checkpoint", "adapter")
 TOKENS = 32_768
 MAX_PERPLEXITY_INCREASE = 2.0  # per cent
 SUITES = tuple(sorted(path.stem for path in Path(__file__).parent.glob("evaluation/suites/[!_]*.py")))

@@ -54,7 +54,7 @@ def refused(run, llama, corpus, tmp_path):
         (configured(num_hidden_layers=3), "lacks the tensor"),
         (configured(intermediate_size=40), "contradicts"),
         (configured(model_type="custom", auto_map={"AutoConfig": "x.Y"}), "--trust-remote-code"),
-        (adapter_only, "only an adapter"),
+        (adapter_only, "not PEFT's"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "truncated"),
         (lambda folder: (folder / "config.json").write_text("{"), "not a valid JSON"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no usable tokenizer"),

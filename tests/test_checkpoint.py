@@ -177,8 +177,8 @@ with output.staged(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), True) a
 
 
 def test_verification_catches_a_head_that_does_not_load(llama, tmp_path, monkeypatch):
-    write = writer._write_weights
-    monkeypatch.setattr(writer, "_write_weights", lambda source, patch, folder, _: write(source, patch, folder, False))
+    write = writer.write_weights
+    monkeypatch.setattr(writer, "write_weights", lambda source, patch, folder, _: write(source, patch, folder, False))
     with pytest.raises(EmbedsurgeonError, match="head"):
         concept(llama, tmp_path / "out")
     assert not os.listdir(tmp_path)

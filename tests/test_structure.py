@@ -36,7 +36,7 @@ def test_the_steps_folder_holds_methods_only():
 
 def test_a_call_leaves_the_callers_process_as_it_was_and_prints_nothing(llama, corpus, tmp_path):
     script = f"""
-import csv, os, torch, torch.distributed as dist, statsmodels.api, transformers.modeling_utils, torch._dynamo
+import csv, os, sys, torch, torch.distributed as dist, statsmodels.api, transformers.modeling_utils, torch._dynamo
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 os.environ["WORLD_SIZE"] = "2"  # the others are the caller's, and never call
 state = lambda: (dict(os.environ), csv.field_size_limit(), dist.group.WORLD, torch.get_rng_state().tolist())
@@ -44,6 +44,7 @@ before = state()
 import embedsurgeon
 embedsurgeon.apply({str(llama)!r}, "prob", {str(tmp_path / "out")!r}, corpus={str(corpus)!r}, tokens=300, check=False)
 assert [a == b for a, b in zip(state(), before)] == [True] * 4, set(os.environ) ^ set(before[0])
+assert "peft" not in sys.modules  # it is slow to import, and only adapters need it
 dist.destroy_process_group()
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -5,25 +5,31 @@ import os
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import defaults
+from ..checkpoint import manifest as manifests
 from ..checkpoint import output as outputs
+from ..checkpoint.contents import CONFIGS
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.source import Source
+from ..checkpoint.storage import Storage
 from ..editing import recipe as recipes
 from ..editing.job import Inputs, Options
 from ..editing.plan import Plan
 from ..editing.recipe import Recipe
-from ..errors import EmbedsurgeonError
+from ..errors import EmbedsurgeonError, unknown
 from ..evaluation.results import Evaluation
 from ..files import StrPath, listed
 from ..model import devices, parallel
+from ..progress import note
 from ..publish import hub
-from . import in_memory, repeat, saving
+from . import choice, in_memory, repeat, saving
 from .edit import edit, working
+
+NOT_IN_PLACE = "This adapter is more than a plain LoRA, so the model cannot be edited in place"
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ def apply(
     output: StrPath | None = None,
     *,
     attribute: StrPath | Sequence[StrPath] = (),
+    format: str | None = None,
+    base: StrPath | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     revision: str | None = None,
     overwrite: bool = False,
@@ -60,11 +68,12 @@ def apply(
     allow: Collection[str] = (),
     dry_run: bool = False,
 ) -> Result | list[Result] | Plan:
-    """Writes a checkpoint of `model` with less bias, and returns a `Result`.
+    """Writes `model` with less bias, as a checkpoint or an adapter, and returns a `Result`.
 
     `model` is a Hub id, a folder, or a loaded model with its `tokenizer`; a loaded one is edited in place and saved
-    only if `output` is given. A list of recipes gives a list of results, and a dry run a `Plan`. The other arguments
-    are the options of `embedsurgeon apply`; see docs/apply.md. Bad input raises `EmbedsurgeonError`.
+    only if `output` is given. Each may be a PEFT adapter; see docs/adapters.md. A list of recipes gives a list of
+    results, and a dry run a `Plan`. The other arguments are the options of `embedsurgeon apply`; see docs/apply.md.
+    Bad input raises `EmbedsurgeonError`.
     """
     loaded = not isinstance(model, str | os.PathLike | None)
     options = Options(corpus, tokens, pairs, sentences, seed, max_perplexity_increase, listed(attribute))
@@ -76,6 +85,12 @@ def apply(
         raise EmbedsurgeonError("A model in memory is pushed from a folder; give output= too.")
     if (public or allow) and not push:
         raise EmbedsurgeonError("--public and --allow are for uploads; add --push REPO or leave them out.")
+    form = format or (manifests.form(earlier[0]) if earlier else defaults.CHECKPOINT)
+    if form not in defaults.FORMATS:
+        raise unknown("format", form, defaults.FORMATS)
+    adapter = form == defaults.ADAPTER
+    if adapter and loaded and not output:
+        raise EmbedsurgeonError("An adapter is written to a folder; give output= too.")
     target = devices.choose(device)
     destination = hub.destination(push, allow) if push else None
 
@@ -83,13 +98,19 @@ def apply(
         if loaded:
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         else:
-            source = repeat.source(earlier, model, revision, trust_remote_code)
-        folders = [] if loaded and not output else _folders(source, chosen, output)
-        parallel.on_first(lambda: outputs.check(folders, source.folder, overwrite))
+            source = stack.enter_context(repeat.source(earlier, model, revision, trust_remote_code, base, dry_run))
+        choice.require_adapter(source, base)
+        if loaded and not output and not in_memory.can_edit(source):
+            raise EmbedsurgeonError(f"{NOT_IN_PLACE}; give output=, or the model that its merge_and_unload() returns.")
+        folders = [] if loaded and not output else _folders(source.given, chosen, output, adapter)
+        for origin in dict.fromkeys([source.given.folder, source.base.folder]):
+            parallel.on_first(partial(outputs.check, folders, origin, overwrite))
         if destination:
             aims = [each.record() for each in Inputs.of(repeat.options(earlier, options)).attributes]
-            hub.require_early(destination, saving.origin(source), chosen[0].name, check, public, allow, aims)
-        job, plan, edits = edit(source, chosen, options, target, folders, check, dry_run)
+            hub.require_early(
+                destination, hub.Made(saving.origin(source), chosen[0].name, aims, form), check, public, allow
+            )
+        job, plan, edits = edit(source, chosen, options, target, folders, check, dry_run, adapter)
         stack.callback(job.model.unload)
         if dry_run:
             return plan
@@ -97,19 +118,22 @@ def apply(
         private = [
             Path(name).expanduser().resolve() for name in (corpus, pairs, sentences, *options.attributes) if name
         ]
-        manifests = parallel.on_first(lambda: saving.save(job, edits, folders, overwrite, check, private))
-        results = [Result(folders[i] if folders else None, manifest) for i, manifest in enumerate(manifests)]
+        records = parallel.on_first(lambda: saving.save(job, edits, folders, overwrite, check, private, form))
+        results = [Result(folders[i] if folders else None, manifest) for i, manifest in enumerate(records)]
         if push:
             results = [_pushed(results[0], folders[0], push, public, allow)]
-        if loaded:  # last, so that any failure leaves it as it was
+        if loaded and not in_memory.can_edit(source):
+            note(f"{NOT_IN_PLACE}; the edit is in {folders[0]} alone.")
+        elif loaded:  # last, so that any failure leaves it as it was
             in_memory.edit(model, source, edits[0].patch)
     return results[0] if isinstance(recipe, str | os.PathLike) else results
 
 
-def _folders(source: Source, chosen: list[Recipe], output: StrPath | None) -> list[Path]:
+def _folders(source: Storage, chosen: list[Recipe], output: StrPath | None, adapter: bool) -> list[Path]:
     model = source.snapshot.repo.rpartition("/")[2] if source.snapshot else source.folder.name
-    root = Path(output or f"{model}-{chosen[0].name if len(chosen) == 1 else 'debiased'}").expanduser().resolve()
-    if len(chosen) > 1 and (root / "config.json").exists():
+    name = f"{model}-{chosen[0].name if len(chosen) == 1 else 'debiased'}{'-adapter' * adapter}"
+    root = Path(output or name).expanduser().resolve()
+    if len(chosen) > 1 and any((root / config).exists() for config in CONFIGS):
         raise EmbedsurgeonError(f"{root} holds a checkpoint; give several recipes an --output of their own.")
     return [root] if len(chosen) == 1 else [(root / recipe.name).resolve() for recipe in chosen]
 

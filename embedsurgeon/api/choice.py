@@ -10,6 +10,7 @@ from ..attributes import catalogue
 from ..attributes.attribute import Attribute
 from ..checkpoint import manifest as manifests
 from ..checkpoint.manifest import Manifest
+from ..checkpoint.source import Source
 from ..defaults import DEFAULT_SUITES, SUITES
 from ..errors import EmbedsurgeonError, unknown
 from ..evaluation import compare
@@ -66,6 +67,11 @@ def require_metrics(names: Sequence[str], selection: Selection) -> None:
             f"Nothing in {joined(names, 'or')} measures {joined([each.name for each in selection.attributes], 'or')}; "
             "choose another --suite or --attribute."
         )
+
+
+def require_adapter(source: Source, base: StrPath | None) -> None:
+    if base and source.given is source:
+        raise EmbedsurgeonError(f"--base is for an adapter's id or folder, which {source.label} is not; leave it out.")
 
 
 def _data_path(data: StrPath | None, names: list[str]) -> Path | None:

@@ -41,13 +41,14 @@ def edit(
     outputs: Sequence[Path] = (),
     check: bool = True,
     dry_run: bool = False,
+    adapter: bool = False,
 ) -> Edited:
     """Refuses bad input and jobs that cannot fit, before the long work."""
     earlier = [recipe.manifest for recipe in recipes if recipe.manifest]
     job = Job.of(source, repeat.options(earlier, options), device, needs(recipes))
     for manifest in earlier:
         repeat.confirm(manifest, job)
-    plan = plans.make(job, recipes, list(outputs), check)
+    plan = plans.make(job, recipes, list(outputs), check, adapter)
     if MANIFEST in source.files:
         note(f"{source.label} was already edited by embedsurgeon; this edit goes on top of that one.")
     if dry_run:

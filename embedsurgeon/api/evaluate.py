@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoint import manifest
 from ..checkpoint.source import Source
+from ..checkpoint.storage import Storage
 from ..defaults import SUITES
 from ..editing import plan as plans
 from ..editing import recipe as recipes
@@ -34,6 +35,7 @@ def evaluate(
     baseline: StrPath | PreTrainedModel | None = None,
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    base: StrPath | None = None,
     recipe: StrPath | Sequence[StrPath] = (),
     suite: str | Sequence[str] = (),
     attribute: StrPath | Sequence[StrPath] = (),
@@ -82,10 +84,11 @@ def evaluate(
         if _is_loaded(model):
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         else:
-            source = repeat.source(earlier, model, revision, trust_remote_code)
+            source = stack.enter_context(repeat.source(earlier, model, revision, trust_remote_code, base))
+        choice.require_adapter(source, base)
         if _is_loaded(baseline):
             baseline = stack.enter_context(in_memory.as_source(baseline, tokenizer, trust_remote_code))
-        original = None if chosen else baselines.find(source, baseline)
+        original = None if chosen else stack.enter_context(baselines.found(source, baseline))
 
         names = wanted.suites(source.masked)
         edited = next(iter(earlier), None) if chosen else baselines.manifest_of(source)
@@ -108,15 +111,16 @@ def evaluate(
             found, made = _score_recipes(source, chosen, options, target, suites)
         else:
             found, made = _score_checkpoints(source, original, seed, target, suites)
+        before = original and original.given
         settings = {
             "date": datetime.now(UTC).date().isoformat(),
             "suites": names,
             "measured_attributes": [each.record() for each in attributes],
             "not_tested": not_tested,
-            "revision": source.snapshot and source.snapshot.commit,
-            "baseline_repo": original and original.snapshot and original.snapshot.repo,
-            "baseline_revision": original and original.snapshot and original.snapshot.commit,
-            "baseline_sha256": original.digest if original and not original.snapshot else None,
+            "revision": source.given.snapshot and source.given.snapshot.commit,
+            "baseline_repo": before and before.snapshot and before.snapshot.repo,
+            "baseline_revision": before and before.snapshot and before.snapshot.commit,
+            "baseline_sha256": before.digest if before and not before.snapshot else None,
             "data": "local" if wanted.data else "default",
             "data_sha256": [digest for digests in hashes.values() for digest in digests],
             "data_by_suite": hashes,
@@ -128,7 +132,7 @@ def evaluate(
         }
         evaluation = compare.summarise(found, settings)
         evaluation.settings["requirements"] = gate.judge(conditions, evaluation)
-        parallel.on_first(lambda: _save(evaluation, json, report, source.folder if update_card else None))
+        parallel.on_first(lambda: _save(evaluation, json, report, source.given.folder if update_card else None))
     gate.enforce(evaluation)
     return evaluation
 
@@ -167,9 +171,13 @@ def _identity(source: Source) -> Record:
     """What tells a model from every other, without its path."""
     edited = baselines.manifest_of(source)
     recipe = {"recipe": edited["recipe"]["name"]} if edited else {}
-    if source.snapshot:
-        return {"name": source.snapshot.repo, "revision": source.snapshot.commit, **recipe}
-    return {"name": Path(source.label).name or source.folder.name, "sha256": source.digest, **recipe}
+    return {**_named(source.given), **({"base": _named(source.base)} if source.applied else {}), **recipe}
+
+
+def _named(files: Storage) -> Record:
+    if files.snapshot:
+        return {"name": files.snapshot.repo, "revision": files.snapshot.commit}
+    return {"name": Path(files.label).name or files.folder.name, "sha256": files.digest}
 
 
 def _save(evaluation: Evaluation, json: StrPath | None, report: StrPath | None, checkpoint: Path | None) -> None:
@@ -194,7 +202,8 @@ def _check_outputs(
     outputs = [Path(name).expanduser().resolve() for name in names if name]
     read = [Path(name).expanduser().resolve() for name in inputs if name]
     read += [file for folder in read if folder.is_dir() for file in folder.rglob("*") if file.suffix != ".html"]
-    held = [s.folder / name for s in models if s for name in s.files if not name.endswith(".html")]
+    stores = [files for model in models if model for files in (model.given, model.base)]
+    held = [s.folder / name for s in stores for name in s.files if not name.endswith(".html")]
     for path in outputs:
         if path.is_dir() or not path.parent.is_dir():
             raise EmbedsurgeonError(f"Cannot write {path}; give a file name in a folder that exists.")

@@ -4,7 +4,7 @@ It is saved to a scratch folder and goes the same way as any other, so the calle
 """
 
 import copy
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,12 +13,10 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel
 
-from .. import cache
-from ..checkpoint import architecture, naming
-from ..checkpoint.output import unmapping
+from ..checkpoint import architecture, merging, naming, writer
 from ..checkpoint.patch import Patch
-from ..checkpoint.source import Source, quiet
-from ..errors import EmbedsurgeonError, first_line
+from ..checkpoint.source import Applied, Source
+from ..errors import EmbedsurgeonError
 
 MOST_PADDING = 8192  # head rows without a token
 
@@ -41,10 +39,19 @@ def as_source(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[S
         raise EmbedsurgeonError("The tokenizer has far fewer tokens than the model; give the model's own tokenizer.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise EmbedsurgeonError("Part of this model is offloaded and cannot be edited in place; give its id or folder.")
-    # /tmp is often held in memory.
-    with tempfile.TemporaryDirectory(dir=cache.folder(), ignore_cleanup_errors=True) as folder, unmapping():
-        _save(model, tokenizer, folder)
-        yield Source(folder, trust_remote_code=trust_remote_code, label=label)
+    if is_peft(model):
+        with _merged(model, tokenizer, trust_remote_code) as source:
+            yield source
+    elif getattr(model, "_hf_peft_config_loaded", False):  # it would save its adapter alone
+        raise EmbedsurgeonError(f"This {label} has an adapter loaded; give the adapter's id or folder, or a PeftModel.")
+    else:
+        with _saved(model, tokenizer, trust_remote_code, label) as source:
+            yield source
+
+
+def is_peft(model: Any) -> bool:
+    peft = sys.modules.get("peft")  # whoever has such a model has imported it
+    return peft is not None and isinstance(_unwrapped(model), peft.PeftModel)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -52,34 +59,58 @@ def _unwrapped(model: Any) -> Any:
     return extract_model_from_parallel(model, keep_torch_compile=False)
 
 
-def _save(model: Any, tokenizer: Any, folder: str) -> None:
-    """Saving writes to a model's configs, so a twin is saved that shares the weights and has configs of its own."""
-    twin = copy.copy(model)
-    for name in vars(model).keys() & {"config", "generation_config"}:
-        setattr(twin, name, copy.deepcopy(getattr(model, name)))
-    try:
-        with quiet():
-            twin.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-    except ValueError as error:
-        raise EmbedsurgeonError(f"Transformers cannot save this model ({first_line(error)}); correct that.") from None
+@contextmanager
+def _saved(model: Any, tokenizer: Any, trust_remote_code: bool, label: str) -> Iterator[Source]:
+    with merging.scratch() as folder:
+        writer.save_loaded(model, folder)
+        tokenizer.save_pretrained(folder)
+        yield Source(folder, trust_remote_code=trust_remote_code, label=label)
+
+
+@contextmanager
+def _merged(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[Source]:
+    """A plain LoRA is merged on disk. Any other adapter takes a second copy of the model in memory."""
+    from ..checkpoint import peft_models
+
+    label = type(model).__name__
+    if patch := peft_models.patch_of(model):
+        with _saved(peft_models.beneath(model), tokenizer, trust_remote_code, label) as base:
+            if patch.changes.keys() <= base.keys.keys():
+                with merging.scratch() as folder:
+                    merging.write_merged(base, patch, folder)
+                    yield merging.source_in(folder, label, Applied(None, base, patch))
+                return
+    with _saved(peft_models.merged(copy.deepcopy(model), label), tokenizer, trust_remote_code, label) as source:
+        source.applied = Applied(None, source, None)
+        yield source
+
+
+def can_edit(source: Source) -> bool:
+    """An edit goes into the weights under an adapter, which is the same only if the adapter merely adds to them."""
+    return not source.applied or source.applied.patch is not None
 
 
 def edit(model: Any, source: Source, patch: Patch) -> None:
     """All or nothing: every new tensor is made, on its device, before the first takes its place."""
-    model = _unwrapped(model)
+    model = holder = _unwrapped(model)
+    if is_peft(holder):
+        from ..checkpoint import peft_models
+
+        model, holder, source = peft_models.beneath(holder), holder.get_base_model(), source.base
     values = {_own_name(model, source, name): patch.merged(name, source.tensor(name)) for name in patch.changes}
     settings: list[tuple[Any, str, Any]] = []
     if source.unties(patch.changes):
         # As in a written checkpoint, all that was tied gets storage of its own.
         for name in model.all_tied_weights_keys.keys() - values.keys():
             values[name] = model.get_parameter(name).detach().clone()
-        settings += [(m, "all_tied_weights_keys", {}) for m in model.modules() if isinstance(m, PreTrainedModel)]
-        settings += [(c, "tie_word_embeddings", False) for c in (model.config, model.config.get_text_config())]
+        settings += [(m, "all_tied_weights_keys", {}) for m in holder.modules() if isinstance(m, PreTrainedModel)]
+        settings += [(c, "tie_word_embeddings", False) for c in (holder.config, holder.config.get_text_config())]
     for name, value in values.items():
         old = model.get_parameter(name)
         owner, _, leaf = name.rpartition(".")
-        settings.append((model.get_submodule(owner), leaf, torch.nn.Parameter(value.to(old), old.requires_grad)))
+        module = holder.get_submodule(owner)
+        module = getattr(module, "base_layer", module)  # inside a LoRA's layer
+        settings.append((module, leaf, torch.nn.Parameter(value.to(old), old.requires_grad)))
     _set_all(settings)
 
 

@@ -1,43 +1,59 @@
 """A manifest as the recipe: the inputs of an earlier run, taken from it or checked against it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from .. import tables
 from ..attributes import catalogue
 from ..checkpoint import manifest as manifests
-from ..checkpoint.manifest import Manifest
+from ..checkpoint import merging
+from ..checkpoint.manifest import Manifest, Origin
 from ..checkpoint.source import Source
+from ..checkpoint.storage import Storage
 from ..editing.job import Job, Options
 from ..errors import EmbedsurgeonError
 from ..files import StrPath, file_hash
 from ..passages import located
 
 
-def source(runs: Sequence[Manifest], model: StrPath | None, revision: str | None, trust_remote_code: bool) -> Source:
+@contextmanager
+def source(
+    runs: Sequence[Manifest],
+    model: StrPath | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    base: StrPath | Source | None = None,
+    dry_run: bool = False,
+) -> Iterator[Source]:
     """The one model that all these runs edited, opened and hashed once; without any, the one named."""
-    if not runs:
-        if model is None:
-            raise EmbedsurgeonError("No model is named; give --model a Hub id or a folder.")
-        return Source(model, revision, trust_remote_code)
-    first = runs[0]["source"]
-    if not (model := model or first["repo"]):
+    origins = [run["source"] for run in runs]
+    if not (model := model or (origins[0]["repo"] if origins else model)) and origins:
         raise EmbedsurgeonError("That run edited a local model; name it again with --model.")
-    if not Path(model).is_dir():
-        pinned = (run["source"]["revision"] for run in runs if run["source"]["repo"] == str(model))
-        revision = revision or next(pinned, None)
-    found = Source(model, revision, trust_remote_code)
-    for earlier in runs:
-        recorded = earlier["source"]
-        if recorded["repo"]:
-            same = (found.snapshot.commit if found.snapshot else found.folder.name) == recorded["revision"]
-        else:
-            same = found.digest == recorded["sha256"]
-        if not same:
-            raise EmbedsurgeonError(
-                f"{model} is not the model that run edited; give that one, or --recipe {earlier['recipe']['name']}."
-            )
-    return found
+    if model is None:
+        raise EmbedsurgeonError("No model is named; give --model a Hub id or a folder.")
+    bases = [origin["base"] for origin in origins if "base" in origin]
+    base = base or (bases[0]["repo"] if bases else None)
+    pins = revision or _pinned(model, origins), _pinned(base, bases)
+    with merging.opened(model, pins[0], trust_remote_code, base, pins[1], dry_run) as found:
+        for earlier in runs:
+            recorded = earlier["source"]
+            if not (_is(found.given, recorded) and _is(found.base, manifests.base(recorded))):
+                raise EmbedsurgeonError(
+                    f"{model} is not the model that run edited; give that one, or --recipe {earlier['recipe']['name']}."
+                )
+        yield found
+
+
+def _pinned(name: object, origins: Sequence[Origin]) -> str | None:
+    revisions = (origin["revision"] for origin in origins if origin["repo"] == str(name))
+    return None if Path(str(name)).is_dir() else next(revisions, None)
+
+
+def _is(found: Storage, recorded: Origin) -> bool:
+    if recorded["repo"]:
+        return (found.snapshot.commit if found.snapshot else found.folder.name) == recorded["revision"]
+    return found.digest == recorded["sha256"]
 
 
 def options(runs: Sequence[Manifest], given: Options) -> Options:

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..checkpoint import contents, gating, writer
+from ..checkpoint import contents, gating, lora, writer
 from ..checkpoint import manifest as manifests
 from ..checkpoint.manifest import Manifest, Origin
 from ..checkpoint.output import staged
+from ..checkpoint.patch import Patch
 from ..checkpoint.source import Source
-from ..checkpoint.verify import verify
+from ..checkpoint.storage import Storage
+from ..checkpoint.verify import verify, verify_adapter
+from ..defaults import ADAPTER
 from ..editing.job import Job
 from ..editing.recipe import Edit
 from ..evaluation import check as checks
@@ -18,25 +21,38 @@ from ..model import variant
 from ..publish import card
 from .edit import settings
 
+Written = tuple[dict[str, str], variant.Variant]  # each file's hash, and the edited tensors as they reload
+
 
 def origin(source: Source) -> Origin:
-    snapshot = source.snapshot
+    base = _origin(source, source.base)
+    return {**_origin(source, source.given), "base": base} if source.applied else base
+
+
+def _origin(source: Source, files: Storage) -> Origin:
+    snapshot = files.snapshot
     return {
         "repo": snapshot.repo if snapshot else None,
         "revision": snapshot.commit if snapshot else None,
-        "sha256": None if snapshot else source.digest,
+        "sha256": None if snapshot else files.digest,
         "model_type": source.config.model_type,
         "kind": "masked" if source.masked else "causal",
         "remote_code": source.trust_remote_code,
-        "gated": gating.of_source(source.folder, snapshot),
+        "gated": gating.of_source(files.folder, snapshot),
     }
 
 
-def _notes(job: Job, edit: Edit) -> list[str]:
+def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
     source, notes = job.source, []
     if contents.MANIFEST in source.files:
         notes.append("The source had already been edited by embedsurgeon. The check compares with that edited source.")
-    if source.unties(edit.patch.changes) and source.config.model_type.startswith("gemma"):
+    if adapter and source.base.unties(changed := lora.whole(source, edit.patch).changes):
+        outcome = "stops with an error" if lora.refuses_merging(source.base, changed) else "gives a wrong model"
+        notes.append(
+            f"The base model ties its head to its input embedding, so PEFT's merge_and_unload {outcome} "
+            "unless they are untied first, as the card shows. Unmerged, the adapter needs no such step."
+        )
+    if not adapter and source.unties(edit.patch.changes) and source.config.model_type.startswith("gemma"):
         notes.append("llama.cpp and vLLM drop or refuse a Gemma model's untied head; run this one with transformers.")
     if job.inputs.pairs_sha256:
         notes.append(
@@ -48,9 +64,14 @@ def _notes(job: Job, edit: Edit) -> list[str]:
     return notes
 
 
-def _manifest(job: Job, edit: Edit) -> Manifest:
+def _adapted(source: Source) -> list[str]:
+    return list(source.applied.patch.changes) if source.applied and source.applied.patch else []
+
+
+def _manifest(job: Job, edit: Edit, form: str) -> Manifest:
     return {
         "version": manifests.VERSION,
+        "format": form,
         "source": origin(job.source),
         "recipe": edit.recipe.resolved(),
         **settings(job, [edit.recipe]),
@@ -58,31 +79,49 @@ def _manifest(job: Job, edit: Edit) -> Manifest:
         "versions": manifests.versions(),
         "steps": edit.reports,
         "changed": list(edit.patch.changes),
-        "notes": _notes(job, edit),
+        "unties": job.source.base.unties([*edit.patch.changes, *_adapted(job.source)]),
+        "notes": _notes(job, edit, form == ADAPTER),
         "check": None,
         "files": {},
         "unrecognised": [],
     }
 
 
+def _write_checkpoint(source: Source, patch: Patch, folder: Path, private: Sequence[Path]) -> Written:
+    files = writer.write(source, patch, folder, private)
+    return files, variant.saved(verify(source, patch, folder), patch.changes)
+
+
+def _write_adapter(source: Source, patch: Patch, folder: Path, private: Sequence[Path]) -> Written:
+    files = lora.write(source, patch, folder, private)
+    saved = variant.patched(source.base, verify_adapter(source.base, lora.whole(source, patch), folder))
+    return files, {name: make for name, make in saved.items() if name in patch.changes}
+
+
 def save(
-    job: Job, edits: Sequence[Edit], folders: Sequence[Path], overwrite: bool, check: bool, private: Sequence[Path]
+    job: Job,
+    edits: Sequence[Edit],
+    folders: Sequence[Path],
+    overwrite: bool,
+    check: bool,
+    private: Sequence[Path],
+    form: str,
 ) -> list[Manifest]:
     """Without `folders`, the edits are only checked. `private` files are never copied."""
-    source, records = job.source, [_manifest(job, edit) for edit in edits]
+    source, records = job.source, [_manifest(job, edit, form) for edit in edits]
     variants = [variant.patched(source, edit.patch) for edit in edits]
     if source.stacked and job.model.device.type == "cpu":
         job.model.unload()  # verification loads a copy of its own
     with ExitStack() as stack:
         staging = [stack.enter_context(staged(folder, source.folder, overwrite)) for folder in folders]
         for i, folder in enumerate(staging):
-            records[i]["files"] = writer.write(source, edits[i].patch, folder, private)
-            variants[i] = variant.saved(verify(source, edits[i].patch, folder), records[i]["changed"])
+            write = _write_adapter if form == ADAPTER else _write_checkpoint
+            records[i]["files"], variants[i] = write(source, edits[i].patch, folder, private)
         if check:
             for record, found in zip(records, checks.run(job.model, variants, job.inputs.attributes), strict=True):
                 record["check"] = found.to_json()
         for record, folder in zip(records, staging, strict=False):
-            if not source.snapshot:
+            if not source.base.snapshot:
                 record["unrecognised"] = [name for name in record["files"] if not contents.is_recognised(name)]
             card.write(folder, record)
             record["files"][manifests.CARD] = writer.settled_hash(folder / manifests.CARD)

@@ -92,11 +92,11 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
 
 def _cached(repo: str, revision: str | None) -> Path | None:
     """An earlier download's folder, if it got as far as the weights."""
-    try:
-        folder = Path(hf_hub_download(repo, "config.json", revision=revision, local_files_only=True)).parent
-    except UNREACHABLE:
+    found = (try_to_load_from_cache(repo, name, revision=revision) for name in contents.CONFIGS)
+    if not (folder := next((Path(file).parent for file in found if isinstance(file, str)), None)):
         return None
-    entry = next((name for name in contents.ENTRY_POINTS if (folder / name).exists()), None)
+    entries = (*contents.ENTRY_POINTS, *contents.ADAPTER_WEIGHTS)
+    entry = next((name for name in entries if (folder / name).exists()), None)
     if entry and entry.endswith(".json"):
         shards = contents.read_json(folder / entry).get("weight_map", {}).values()
         return folder if all((folder / name).exists() for name in set(shards)) else None
@@ -124,9 +124,9 @@ class Snapshot:
                 note(f"Could not ask the Hub for {repo} ({first_line(error)}); using the cached copy of it.")
                 return Snapshot(repo, folder.name, dict.fromkeys(contents.listing(folder), 0), folder)
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-            if "config.json" in sizes:
+            if config := next((name for name in contents.CONFIGS if name in sizes), None):
                 # Only a download by the revision's name makes the cache note its commit, which `_cached` needs.
-                hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_hidden_bars())
+                hf_hub_download(repo, config, revision=revision, tqdm_class=_hidden_bars())
             return Snapshot(repo, str(info.sha), sizes, gated=info.gated or False)
 
     def fetch(self, names: list[str], quiet: bool = False) -> Path:

@@ -24,18 +24,28 @@ def _recorded(source: manifests.Origin) -> Gated:
     return source.get("gated", None if source["repo"] else False)
 
 
+def _strictest(*found: Gated) -> Gated:
+    return max(found, key=(False, None, "auto", "manual").index)
+
+
 def of_source(folder: Path, snapshot: Snapshot | None) -> Gated:
     """For the manifest. A folder is gated if it is an edit of a gated model, or if its card has terms."""
     if snapshot:
         return snapshot.gated
     gated: Gated = False
     with suppress(EmbedsurgeonError):  # most folders have no manifest
-        gated = _recorded(manifests.read(folder)["source"])
+        source = manifests.read(folder)["source"]
+        gated = _strictest(_recorded(source), _recorded(manifests.base(source)))
     return "manual" if not gated and _has_terms(folder) else gated
 
 
 def of_copy(source: manifests.Origin, folder: Path | None = None) -> Gated:
-    """What a manifest's source calls for. Where it does not say, the Hub is asked, then the cards in `folder`."""
+    """What a manifest's source calls for; an adapter's base counts too."""
+    return _strictest(_own(source, folder), _own(source["base"], folder) if "base" in source else False)
+
+
+def _own(source: manifests.Origin, folder: Path | None) -> Gated:
+    """Where the manifest does not say, the Hub is asked, then the cards in `folder`."""
     gated = _recorded(source)
     if gated is None and source["repo"]:
         with suppress(*UNREACHABLE, errors.HFValidationError):

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from .. import __version__
+from ..defaults import CHECKPOINT
 from ..errors import EmbedsurgeonError
 from ..files import file_hash
 from .contents import MANIFEST, read_json
@@ -26,6 +27,7 @@ class Origin(TypedDict):
     kind: Literal["causal", "masked"]
     remote_code: bool
     gated: NotRequired[Literal["auto", "manual", False] | None]  # None where the Hub could not be asked
+    base: NotRequired["Origin"]  # where the source is an adapter
 
 
 class Settings(TypedDict):
@@ -42,12 +44,14 @@ class Settings(TypedDict):
 
 class Manifest(Settings):
     version: int
+    format: NotRequired[str]  # without it: a checkpoint
     source: Origin
     recipe: dict[str, Any]
     device: str
     versions: dict[str, str]
     steps: list[dict[str, Any]]
     changed: list[str]
+    unties: NotRequired[bool]  # whether the result changes a tensor that is tied in the base model
     notes: list[str]
     check: dict[str, Any] | None
     files: dict[str, str]
@@ -82,6 +86,15 @@ def attributes(manifest: Manifest) -> list[dict[str, Any]]:
         {"name": "pairs", "groups": ["first", "second"]} if own else {"name": "gender", "groups": ["male", "female"]}
     )
     return manifest.get("attributes", [{**implied, "sha256": own}])
+
+
+def form(manifest: Manifest) -> str:
+    return manifest.get("format", CHECKPOINT)
+
+
+def base(source: Origin) -> Origin:
+    """The model without any adapter."""
+    return source.get("base", source)
 
 
 def _stays_inside(name: str) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,8 +17,9 @@ from ..errors import first_line
 from ..files import StrPath
 from . import architecture, naming
 from .architecture import CLASSIFIER, REMEDY
+from .patch import Patch
 from .shard import Spec
-from .storage import Storage
+from .storage import Location, Storage, locate
 
 # What torch.compile and the wrappers for distributed training put into the keys of a state dict.
 WRAPPER = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -39,6 +40,14 @@ def quiet() -> Iterator[None]:
             log.enable_progress_bar()
 
 
+class Applied(NamedTuple):
+    """An adapter that was merged to make a source."""
+
+    files: Storage | None  # None for a model in memory
+    base: "Source"
+    patch: Patch | None  # None unless it is a plain LoRA
+
+
 class Source(Storage):
     """The files, read as the model that their config describes.
 
@@ -47,13 +56,14 @@ class Source(Storage):
 
     def __init__(
         self,
-        model: StrPath,
+        model: StrPath | Location,
         revision: str | None = None,
         trust_remote_code: bool = False,
         label: str = "",
         loader: Any = None,
     ) -> None:
-        super().__init__(model, revision, label)
+        super().__init__(model if isinstance(model, Location) else locate(model, revision, label))
+        self.applied: Applied | None = None
         self.trust_remote_code = trust_remote_code
         with quiet():
             found = architecture.read(self.folder, self.label, trust_remote_code, loader)
@@ -62,6 +72,16 @@ class Source(Storage):
         output = self.skeleton.get_output_embeddings()
         self.head = naming.weight_name(self.skeleton, output)
         self.head_shape: tuple[int, int] = tuple(output.weight.shape)
+
+    @property
+    def given(self) -> Storage:
+        """The files that the user named: these, or the adapter's."""
+        return (self.applied and self.applied.files) or self
+
+    @property
+    def base(self) -> "Source":
+        """The model without any adapter."""
+        return self.applied.base if self.applied else self
 
     @cached_property
     def embedding(self) -> str:

@@ -1,12 +1,16 @@
-"""Reloads a written checkpoint through transformers, as its users will, and compares it with what was meant."""
+"""Reloads what was written through transformers or PEFT, as its users will, and compares it with what was meant."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import EmbedsurgeonError
 from .patch import BLOCK, Patch
 from .source import Source
+
+TOLERANCE = 5e-3  # as a share; float16 factors are good to a tenth of it
 
 
 def verify(source: Source, patch: Patch, folder: Path) -> Source:
@@ -26,3 +30,46 @@ def verify(source: Source, patch: Patch, folder: Path) -> Source:
                     "nothing was saved."
                 )
     return saved
+
+
+def verify_adapter(base: Source, patch: Patch, folder: Path) -> Patch:
+    """Returns the patch as PEFT reads it."""
+    from . import peft_models
+
+    remedy = "use --format checkpoint."
+    model = peft_models.load(base.load(), folder, "this edit", remedy)
+    saved, layers = peft_models.patch_of(model) or Patch(), peft_models.layers(model)
+    # A model may compute with a layer's weight and never call the layer, and would then ignore its adapter.
+    calls: dict[Any, tuple[Any, Tensor]] = {}
+    for layer in layers.values():
+        layer.register_forward_hook(lambda layer, inputs, output: calls.update({layer: (inputs, output.clone())}))
+    with torch.no_grad():
+        model.get_base_model()(input_ids=_trial(base, patch))
+        for name in patch.changes:
+            probe = torch.linspace(-1, 2, base.spec(name).shape[1])
+            if not _close(_times(saved, name, probe), _times(patch, name, probe)):
+                raise EmbedsurgeonError(f"The change to {name} does not reload as it was written; {remedy}")
+        for name, layer in layers.items():
+            if layer not in calls or not _acts_as(layer, saved.merged(name, layer.weight), *calls[layer]):
+                raise EmbedsurgeonError(f"{type(base.skeleton).__name__} does not apply a LoRA on {name}; {remedy}")
+    return saved
+
+
+def _trial(base: Source, patch: Patch) -> Tensor:
+    """A few tokens, those first whose input embedding changes most."""
+    moved = sum((change.left.norm(dim=1) for change in patch.changes.get(base.embedding, ())), torch.zeros(1))
+    return moved.topk(4).indices[None] if len(moved) > 1 else torch.arange(4)[None] + base.head_shape[0] // 2
+
+
+def _times(patch: Patch, name: str, vector: Tensor) -> Tensor:
+    parts = (c.left @ (c.right @ vector) for c in patch.changes.get(name, ()) if c.right is not None)
+    return sum(parts, torch.zeros(1))
+
+
+def _acts_as(layer: Any, weight: Tensor, inputs: Any, output: Tensor) -> bool:
+    expected = torch.func.functional_call(layer.get_base_layer(), {"weight": weight}, inputs)
+    return _close(output.float(), expected.float(), 4 * torch.finfo(weight.dtype).eps)
+
+
+def _close(found: Tensor, expected: Tensor, rounding: float = 0) -> bool:
+    return bool((found - expected).norm() <= (TOLERANCE + rounding) * expected.norm())

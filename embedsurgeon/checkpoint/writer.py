@@ -3,21 +3,23 @@
 import json
 import math
 import os
-import re
 import shutil
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as shallow_copy
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..errors import EmbedsurgeonError, first_line
 from ..files import file_hash, to_json
 from ..progress import progress
 from . import contents, naming, shard
 from .patch import Patch
 from .paths import without_paths
-from .source import Source
+from .source import Source, quiet
 
 INDEX = "model.safetensors.index.json"
 
@@ -25,19 +27,39 @@ INDEX = "model.safetensors.index.json"
 def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] = ()) -> dict[str, str]:
     """Returns each file's SHA-256. `private` files, such as a corpus that lies in the source, stay behind."""
     untie = source.unties(patch.changes)
-    hashes = _write_weights(source, patch, folder, untie)
-    for name in contents.companions(source.files):
-        origin = source.folder / name
-        if any(origin.resolve().is_relative_to(place) for place in private):
+    hashes = write_weights(source, patch, folder, untie)
+    hashes |= copy(source, contents.companions(source.files), folder, private, untie)
+    return dict(sorted(hashes.items()))
+
+
+def copy(
+    source: Source, names: Iterable[str], folder: Path, private: Collection[Path], untie: bool = False
+) -> dict[str, str]:
+    hashes = {}
+    for name in names:
+        origins = ((each.folder / name).resolve() for each in (source, source.base))
+        if any(origin.is_relative_to(place) for origin in origins for place in private):
             continue
         # Our card takes the name README.md. A source that we wrote has a README.source.md already.
-        path = folder / (name[:-3] + ".source.md" if re.fullmatch(r"README(\.source)*\.md", name, re.I) else name)
+        path = folder / (name[:-3] + ".source.md" if contents.is_card(name) else name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(origin, path)
+        shutil.copyfile(source.folder / name, path)
         if contents.is_config(name):
-            _revise(path, source, untie and name == "config.json")
+            revise(path, source, untie and name == "config.json")
         hashes[path.relative_to(folder).as_posix()] = settled_hash(path)
-    return dict(sorted(hashes.items()))
+    return hashes
+
+
+def save_loaded(model: Any, folder: Path) -> None:
+    """Saving writes to a model's configs, so a twin is saved that shares the weights and has configs of its own."""
+    twin = shallow_copy(model)
+    for name in vars(model).keys() & {"config", "generation_config"}:
+        setattr(twin, name, deepcopy(getattr(model, name)))
+    try:
+        with quiet():
+            twin.save_pretrained(folder)
+    except ValueError as error:
+        raise EmbedsurgeonError(f"Transformers cannot save this model ({first_line(error)}); correct that.") from None
 
 
 def _settle(path: Path) -> None:
@@ -51,13 +73,13 @@ def settled_hash(path: Path) -> str:
     return file_hash(path)
 
 
-def _revise(path: Path, source: Source, untie: bool) -> None:
+def revise(path: Path, source: Source, untie: bool) -> None:
     """Rewrites a copied config, if it holds a local path or a tie that has ended."""
     try:
         config = json.loads(path.read_bytes())
     except ValueError:  # not JSON, so nothing reads it as a config
         return
-    revised = without_paths(config, local=source.snapshot is None)
+    revised = without_paths(config, local=not (source.given.snapshot and source.base.snapshot))
     if untie:
         revised = _untied(revised, source.config)
     if revised != config:
@@ -86,7 +108,7 @@ def _prefixed(source: Source) -> dict[str, str]:
     return {key: f"{prefix}.{key}" for key in source.shards if key.partition(".")[0] in parts}
 
 
-def _write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> dict[str, str]:
+def write_weights(source: Source, patch: Patch, folder: Path, untie: bool) -> dict[str, str]:
     # Once the flag is false nothing is tied, so each parameter that leant on another needs a tensor of its own.
     added = {naming.own_key(source.skeleton, name): name for name in source.keys if untie and name not in source.stored}
     renamed = _prefixed(source) if added else {}

@@ -43,13 +43,18 @@ def main(context: click.Context) -> None:
 
 
 @main.command("apply")
-@click.option("--model", help="Hub id or folder.")
+@click.option("--model", help="Hub id or folder, of a model or a PEFT adapter.")
 @click.option(
     "--recipe",
     multiple=True,
     help=f"A name, a TOML file, or an {MANIFEST} to repeat. Repeatable.  [default: {defaults.RECIPE}]",
 )
 @click.option("--output", metavar="FOLDER", help="[default: named after model and recipe]")
+@click.option(
+    "--format",
+    type=click.Choice(defaults.FORMATS, case_sensitive=False),
+    help=f"A whole model, or a PEFT LoRA of a few megabytes.  [default: {defaults.CHECKPOINT}]",
+)
 @click.option("--overwrite", is_flag=True, help="Replace an earlier result that nobody has changed.")
 @editing
 @click.option("--check/--no-check", default=True, help="Finish by measuring the edit.  [default: check]")
@@ -58,7 +63,7 @@ def main(context: click.Context) -> None:
 @click.option("--push", metavar="REPO", help="Upload the result to this Hub repository.")
 @publishing
 def apply_command(recipe: tuple[str, ...], list_pairs: bool, **settings: Any) -> None:
-    """Edit a model and write a verified checkpoint."""
+    """Edit a model and write a verified checkpoint or adapter."""
     for name in recipe:
         recipe_files.locate(name)  # a typo is answered before the slow imports
     from ..api.apply import apply
@@ -80,7 +85,7 @@ def apply_command(recipe: tuple[str, ...], list_pairs: bool, **settings: Any) ->
 
 
 @main.command("eval")
-@click.option("--model", required=True, help="Hub id or folder.")
+@click.option("--model", required=True, help="Hub id or folder, of a model or a PEFT adapter.")
 @click.option("--baseline", help="The model to compare with.  [default: the Hub model that it was made from]")
 @click.option("--recipe", multiple=True, help="Score this recipe's edit without writing it. Repeatable.")
 @click.option(
@@ -132,7 +137,7 @@ def eval_command(seed: int | None, **settings: Any) -> None:
 @publishing
 @click.option("--dry-run", is_flag=True, help="List what would go, and send nothing.")
 def push(**settings: Any) -> None:
-    """Upload a checkpoint that `apply` wrote to the Hub."""
+    """Upload a checkpoint or adapter that `apply` wrote to the Hub."""
     from ..publish import hub
     from . import terminal
 

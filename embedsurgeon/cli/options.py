@@ -37,6 +37,7 @@ editing = options(
         help="gender, race, religion, age or a TOML file. Repeatable.  "
         "[default: gender; for eval, what the edit was for]",
     ),
+    click.option("--base", help="The model under an adapter.  [default: the one that the adapter names]"),
     click.option("--revision", help="Branch, tag or commit of a Hub model."),
     click.option(
         "--corpus",

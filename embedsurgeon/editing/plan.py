@@ -14,8 +14,9 @@ import psutil
 import torch
 
 from .. import cache
-from ..checkpoint import contents
+from ..checkpoint import contents, lora
 from ..checkpoint.output import nearest_existing
+from ..checkpoint.patch import Patch
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..model import devices, kernels, structure
@@ -27,6 +28,7 @@ from .recipe import Recipe, needs
 from .step import Forecast
 
 WORKING = 2**29  # bytes for activations and blocks of logits on a small model
+ADAPTER_RANK = 64  # taken for every matrix, to estimate an adapter's size
 LIGHTER = ("counterfactual", "concept")  # recipes to suggest, the more thorough first
 
 
@@ -46,21 +48,25 @@ class Plan:
             note(f"Estimated time: about {duration(self.seconds)}.", logging.INFO)
 
 
-def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool) -> Plan:
+def make(job: Job, recipes: Sequence[Recipe], outputs: list[Path], check: bool, adapter: bool = False) -> Plan:
     """Refuses a job that cannot fit. `check` says whether the model is run to score it."""
     source, forecasts, needed = job.source, _forecasts(job, recipes), needs(recipes)
+    if adapter:
+        _require_low_rank(job, recipes)
     rows, width = source.head_shape
     weights = _weight_bytes(source)
     others = sum((source.folder / name).stat().st_size for name in contents.companions(source.files))
     tokens = job.corpus.record["tokens"] if job.corpus.text else job.inputs.tokens
     passes = len(needed & {"corpus", "training"}) if "corpus" in needed else 0  # a fit changes the trunk
+    tensors = list(dict.fromkeys(name for forecast in forecasts for name in forecast.tensors))
+    copy = weights + others + source.dtype.itemsize * rows * width * bool(source.ties)
     plan = Plan(
         outputs=outputs,
-        tensors=list(dict.fromkeys(name for forecast in forecasts for name in forecast.tensors)),
+        tensors=tensors,
         pairs=next((forecast.pairs for forecast in forecasts if forecast.pairs), None),
         download=0 if source.downloaded else weights,
         memory=_memory(job, recipes, check),
-        disk=len(outputs) * (weights + others + source.dtype.itemsize * rows * width * bool(source.ties)),
+        disk=len(outputs) * (_adapter_bytes(source, tensors) if adapter else copy),
         cache=4 * width * tokens * passes,
         seconds=_seconds(job, sum(forecast.tokens for forecast in forecasts), tokens),
     )
@@ -80,6 +86,21 @@ def free_memory() -> int:
 
 def _forecasts(job: Job, recipes: Sequence[Recipe]) -> list[Forecast]:
     return [step.forecast(job) for recipe in recipes for step in recipe.steps]
+
+
+def _require_low_rank(job: Job, recipes: Sequence[Recipe]) -> None:
+    for recipe in recipes:
+        if any(forecast.dense for forecast in _forecasts(job, [recipe])):
+            raise EmbedsurgeonError(
+                f"The recipe {recipe.name} makes a dense change, which no adapter can hold; use --format checkpoint."
+            )
+
+
+def _adapter_bytes(source: Source, tensors: Sequence[str]) -> int:
+    """On the high side, since the steps choose their ranks as they run."""
+    own = lora.whole(source, Patch()).changes.values()  # refuses an adapter that cannot be added to
+    held = sum(c.left.nbytes + c.right.nbytes for changes in own for c in changes if c.right is not None)
+    return held + 4 * ADAPTER_RANK * sum(sum(source.skeleton.get_parameter(name).shape) for name in tensors)
 
 
 def _weight_bytes(source: Source) -> int:

@@ -22,6 +22,7 @@ class Forecast(NamedTuple):
     memory: int = 0  # bytes on a CPU, beside the loaded model
     tokens: int = 0  # the work beside the corpus pass, as tokens of a forward pass
     pairs: list[str] | None = None  # the usable ones, where words must be single tokens
+    dense: bool = False  # whether its change has full rank, so that no adapter can hold it
 
 
 class Outcome(NamedTuple):

@@ -1,6 +1,7 @@
 """The model that a checkpoint is compared with, and whether one loaded network can run both."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint import manifest, paths
+from ..checkpoint import manifest, merging, paths
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
 from ..files import StrPath
@@ -20,24 +21,33 @@ def manifest_of(source: Source) -> manifest.Manifest | None:
     return manifest.read(source.folder) if (source.folder / manifest.NAME).is_file() else None
 
 
-def find(source: Source, baseline: StrPath | Source | None) -> Source | None:
-    """The model named or, by default, the Hub model that `source` was made from."""
+@contextmanager
+def found(source: Source, baseline: StrPath | Source | None) -> Iterator[Source | None]:
+    """The model named or, by default, the one that `source` was made from, if that is at hand or on the Hub."""
     edited = manifest_of(source)
     made_from: Mapping[str, Any] = edited["source"] if edited else {"repo": None, "revision": None}
-    if not (name := baseline or made_from["repo"]):
+    name = baseline or made_from["repo"]
+    if not name and source.applied and made_from.get("sha256") == source.base.digest:
+        name = source.base
+    if not name:
         if made_from.get("sha256"):
             note("This checkpoint was made from a local model; name that with --baseline to compare.")
-        return None
-    if isinstance(name, Source):
-        original = name
-    else:
-        recorded = str(name) == made_from["repo"] and not Path(name).is_dir()
-        original = Source(name, made_from["revision"] if recorded else None, source.trust_remote_code)
-    if original.masked != source.masked:
-        raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
-    if original.label == source.label:
-        original.label += " (baseline)"
-    return original
+        yield None
+        return
+    with ExitStack() as stack:
+        if not isinstance(name, Source):
+            recorded = made_from if str(name) == made_from["repo"] and not Path(name).is_dir() else {}
+            base = recorded.get("base", {})
+            # An adapter's edit has the same base as the adapter, wherever that was found.
+            under = source.base if "base" in made_from and source.applied else base.get("repo")
+            name = stack.enter_context(
+                merging.opened(name, recorded.get("revision"), source.trust_remote_code, under, base.get("revision"))
+            )
+        if name.masked != source.masked:
+            raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
+        if name.label == source.label:
+            name.label += " (baseline)"
+        yield name
 
 
 def line_up(source: Source, original: Source | None) -> list[tuple[Source, dict[str, Variant]]]:

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..checkpoint import manifest as manifests
 from ..checkpoint.manifest import CARD, Manifest
+from ..defaults import ADAPTER
 from ..evaluation.results import Evaluation
 from ..evaluation.summary import summaries
 from ..evaluation.wording import joined, printable
@@ -46,6 +47,8 @@ def command(manifest: Manifest) -> str:
     words += (
         ["--model", source["repo"], "--revision", str(source["revision"])] if source["repo"] else ["--model", "FOLDER"]
     )
+    if "base" in source and not source["base"]["repo"]:
+        words += ["--base", "BASE_FOLDER"]
     for option in ("corpus", "pairs", "sentences"):
         if (manifest[option] or {}).get("source") == "file":
             words += [f"--{option}", f"{option.upper()}_FILE"]
@@ -104,17 +107,20 @@ def write(folder: Path, manifest: Manifest) -> None:
     source = manifest["source"]
     check = Evaluation.from_json(manifest["check"]) if manifest["check"] else None
     improved = bool(check and check.improved)
+    base, adapter = manifests.base(source), manifests.form(manifest) == ADAPTER
     data = ModelCardData(
-        library_name="transformers",
+        library_name="peft" if adapter else "transformers",
         pipeline_tag="fill-mask" if source["kind"] == "masked" else "text-generation",
-        tags=_tags(manifest, improved),
-        base_model=source["repo"],
-        base_model_relation="finetune" if source["repo"] else None,
+        tags=_tags(manifest, improved) + ["lora"] * adapter,
+        base_model=base["repo"],
+        base_model_relation=("adapter" if adapter else "finetune") if base["repo"] else None,
         **_inherited(folder),
     )
     body = _render(
         "card.md.jinja",
         manifest=manifest,
+        base=base,
+        adapter=adapter,
         title=_title(manifest, check),
         aims=_aims(manifest),
         command=command(manifest),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
@@ -23,7 +23,7 @@ from ..progress import counted, note, size
 
 UNCHECKED = {"unchecked": "the checkpoint was written with --no-check"}
 LOGIN = "run `hf auth login` with a token that may write"
-SETTINGS = ("adapter_config.json", "generation_config.json")  # transformers would apply another model's to ours
+SETTINGS = (*contents.CONFIGS, "generation_config.json")  # transformers would apply another model's to ours
 STRICTNESS = (False, "auto", "manual")
 
 
@@ -111,29 +111,39 @@ def destination(repo: str, allow: Collection[str], retry: str = "") -> Destinati
         return Destination(repo, True, bool(info.private), info.sha, files, earlier, info.gated or False)
 
 
-def _identity(source: Origin, recipe: str, attributes: Sequence[Record]) -> tuple[object, ...]:
-    """Edits that agree in these may replace each other unasked."""
-    return source["repo"] or source["sha256"], recipe, {(each["name"], each["sha256"]) for each in attributes}
+class Made(NamedTuple):
+    """What is known of an edit before the work."""
+
+    source: Origin
+    recipe: str
+    attributes: Sequence[Record]
+    form: str
+
+    @staticmethod
+    def of(manifest: Manifest) -> "Made":
+        return Made(
+            manifest["source"], manifest["recipe"]["name"], manifests.attributes(manifest), manifests.form(manifest)
+        )
+
+    def identity(self) -> tuple[object, ...]:
+        """Edits that agree in these may replace each other unasked."""
+        models = [each["repo"] or each["sha256"] for each in (self.source, manifests.base(self.source))]
+        return models, self.recipe, {(each["name"], each["sha256"]) for each in self.attributes}, self.form
 
 
 def _is_private(place: Destination, public: bool) -> bool:
     return place.private if place.exists else not public
 
 
-def _repository_needs(
-    place: Destination, public: bool, source: Origin, recipe: str, attributes: Sequence[Record]
-) -> dict[str, str]:
+def _repository_needs(place: Destination, public: bool, made: Made) -> dict[str, str]:
     needs = {}
     if not place.private and not public:
         needs["public-repo"] = f"{place.repo} exists and is public"
-    same = False
-    if held := place.manifest:
-        aims = manifests.attributes(held)
-        same = _identity(held["source"], held["recipe"]["name"], aims) == _identity(source, recipe, attributes)
+    same = place.manifest and Made.of(place.manifest).identity() == made.identity()
     if not same and set(place.files) - {".gitattributes"}:
         needs["other-model"] = f"{place.repo} holds another model or other files, which this would replace"
     open_to_all = not place.gated and not _is_private(place, public)
-    if open_to_all and gating.of_copy(source) is None:
+    if open_to_all and gating.of_copy(made.source) is None:
         needs["ungated"] = "its source may be gated, which the Hub could not tell, and this copy would be open to all"
     return needs
 
@@ -162,17 +172,9 @@ def _require(needs: dict[str, str], allow: Collection[str], retry: str = "") -> 
         raise EmbedsurgeonError(f"Not pushed: {'; '.join(missing.values())}. To push anyway, add {flags}.{retry}")
 
 
-def require_early(
-    place: Destination,
-    source: Origin,
-    recipe: str,
-    checked: bool,
-    public: bool,
-    allow: Collection[str],
-    attributes: Sequence[Record],
-) -> None:
+def require_early(place: Destination, made: Made, checked: bool, public: bool, allow: Collection[str]) -> None:
     """The consents that can be asked for before the edit is made."""
-    _require(_repository_needs(place, public, source, recipe, attributes) | ({} if checked else UNCHECKED), allow)
+    _require(_repository_needs(place, public, made) | ({} if checked else UNCHECKED), allow)
 
 
 def _contents(folder: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
@@ -234,8 +236,7 @@ def push(
     wanted = False if "ungated" in allow else gating.of_copy(manifest["source"], Path(folder).expanduser())
     manifest["source"]["gated"] = wanted  # for _repository_needs; the manifest that goes up is unchanged
     gated = max(place.gated, wanted or False, key=STRICTNESS.index)
-    made = manifest["source"], manifest["recipe"]["name"], manifests.attributes(manifest)
-    needs = _repository_needs(place, public, *made) | _checkpoint_needs(manifest)
+    needs = _repository_needs(place, public, Made.of(manifest)) | _checkpoint_needs(manifest)
     removed = _stale(place, files)
     private = _is_private(place, public)
     if public and private:  # making it public would publish its whole history too

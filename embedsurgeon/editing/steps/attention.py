@@ -80,7 +80,7 @@ class Attention(Schema):
         if job.inputs.sentences:
             sentence_pairs.candidates(job, self.teacher == "occupation")
         # A float32 copy of the model; and for the trunk, gradients, Adam's two moments and the change.
-        return Forecast(tensors, 4 * skeleton.num_parameters() + 16 * structure.trunk_size(skeleton))
+        return Forecast(tensors, 4 * skeleton.num_parameters() + 16 * structure.trunk_size(skeleton), dense=True)
 
     def run(self, draft: Draft) -> Outcome:
         pairs = sentence_pairs.candidates(draft.job, self.teacher == "occupation")
