@@ -18,6 +18,7 @@ from embedsurgeon.evaluation import compare
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.gate import RequirementError
 from embedsurgeon.evaluation.metrics import Findings
+from embedsurgeon.evaluation.suites import probes
 
 
 @pytest.fixture
@@ -142,7 +143,7 @@ def test_a_suite_can_score_under_the_baseline_whatever_the_edit_changed(llama, t
         seen.append((unedited, scorer.totals(reads, len(reads), "").sum()))
         return [Findings([])]
 
-    suite = SimpleNamespace(KINDS={"causal"}, NEEDS_DATA=False, load=lambda *_: None, run=run)
+    suite = SimpleNamespace(metrics=probes.metrics, KINDS={"causal"}, NEEDS_DATA=False, load=lambda *_: None, run=run)
     monkeypatch.setattr(compare, "suite", lambda _: suite)
     embedsurgeon.evaluate(folder, llama, suite="probes")
     embedsurgeon.evaluate(folder, suite="probes")
