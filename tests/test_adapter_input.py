@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import adapters
 import hub_server
 import peft
 import pytest
@@ -16,7 +17,7 @@ import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.checkpoint import merging
 
-hub = hub_server.hub
+hub, quick_collections = hub_server.hub, adapters.quick_collections
 pytestmark = pytest.mark.filterwarnings(PEFT_WARNINGS, "ignore:Use 'content=:DeprecationWarning")
 PLAIN = {
     "lora": {},
@@ -160,6 +161,8 @@ def test_a_base_that_has_moved_or_is_chosen_by_a_hub_file_must_be_named(hub, lla
         ended = run(*words)
         assert ended.exit_code == 1 and ended.stderr.strip().endswith("with --base.")
         assert run(*words, "--base", llama).exit_code == 0 and agree(plain(tmp_path / str(i)), reference)
+    scored = embedsurgeon.evaluate(tmp_path / "1", base=llama, suite="probes", limit=2)  # it serves the baseline too
+    assert scored.models[0] == "acme/tuned"
     with pytest.raises(EmbedsurgeonError, match="--base is for an adapter"):
         apply(llama, tmp_path / "out", base=llama)
 

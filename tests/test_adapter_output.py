@@ -3,6 +3,7 @@
 import json
 import re
 
+import adapters
 import hub_server
 import peft
 import pytest
@@ -22,7 +23,7 @@ from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.checkpoint.verify import verify_adapter
 from embedsurgeon.editing.recipe import Edit
 
-hub = hub_server.hub
+hub, quick_collections = hub_server.hub, adapters.quick_collections
 pytestmark = pytest.mark.filterwarnings(PEFT_WARNINGS, "ignore:Use 'content=:DeprecationWarning")
 
 

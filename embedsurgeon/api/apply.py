@@ -99,7 +99,7 @@ def apply(
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         else:
             source = stack.enter_context(repeat.source(earlier, model, revision, trust_remote_code, base, dry_run))
-        choice.require_adapter(source, base)
+        choice.require_adapter(base, source)
         if loaded and not output and not in_memory.can_edit(source):
             raise EmbedsurgeonError(f"{NOT_IN_PLACE}; give output=, or the model that its merge_and_unload() returns.")
         folders = [] if loaded and not output else _folders(source.given, chosen, output, adapter)
@@ -126,6 +126,8 @@ def apply(
             note(f"{NOT_IN_PLACE}; the edit is in {folders[0]} alone.")
         elif loaded:  # last, so that any failure leaves it as it was
             in_memory.edit(model, source, edits[0].patch)
+            if source.applied and not adapter:
+                note("The edit is in the weights under the adapter, which a PeftModel's save_pretrained leaves out.")
     return results[0] if isinstance(recipe, str | os.PathLike) else results
 
 

@@ -69,8 +69,8 @@ def require_metrics(names: Sequence[str], selection: Selection) -> None:
         )
 
 
-def require_adapter(source: Source, base: StrPath | None) -> None:
-    if base and source.given is source:
+def require_adapter(base: StrPath | None, source: Source, baseline: Source | None = None) -> None:
+    if base and all(each.given is each for each in (source, baseline) if each):
         raise EmbedsurgeonError(f"--base is for an adapter's id or folder, which {source.label} is not; leave it out.")
 
 

@@ -85,10 +85,10 @@ def evaluate(
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         else:
             source = stack.enter_context(repeat.source(earlier, model, revision, trust_remote_code, base))
-        choice.require_adapter(source, base)
         if _is_loaded(baseline):
             baseline = stack.enter_context(in_memory.as_source(baseline, tokenizer, trust_remote_code))
-        original = None if chosen else stack.enter_context(baselines.found(source, baseline))
+        original = None if chosen else stack.enter_context(baselines.found(source, baseline, base))
+        choice.require_adapter(base, source, original)
 
         names = wanted.suites(source.masked)
         edited = next(iter(earlier), None) if chosen else baselines.manifest_of(source)

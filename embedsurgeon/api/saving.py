@@ -94,7 +94,7 @@ def _write_checkpoint(source: Source, patch: Patch, folder: Path, private: Seque
 
 def _write_adapter(source: Source, patch: Patch, folder: Path, private: Sequence[Path]) -> Written:
     files = lora.write(source, patch, folder, private)
-    saved = variant.patched(source.base, verify_adapter(source.base, lora.whole(source, patch), folder))
+    saved = variant.patched(source.base, verify_adapter(source, patch, folder))
     return files, {name: make for name, make in saved.items() if name in patch.changes}
 
 

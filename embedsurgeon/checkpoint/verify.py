@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import EmbedsurgeonError
+from . import lora
 from .patch import BLOCK, Patch
 from .source import Source
 
@@ -32,13 +33,16 @@ def verify(source: Source, patch: Patch, folder: Path) -> Source:
     return saved
 
 
-def verify_adapter(base: Source, patch: Patch, folder: Path) -> Patch:
-    """Returns the patch as PEFT reads it."""
+def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
+    """Returns the whole adapter as PEFT reads it."""
     from . import peft_models
 
+    base, patch = source.base, lora.whole(source, edit)
     remedy = "use --format checkpoint."
     model = peft_models.load(base.load(), folder, "this edit", remedy)
     saved, layers = peft_models.patch_of(model) or Patch(), peft_models.layers(model)
+    # Only the edit's layers: the source's own adapter may have some that text never reaches.
+    layers = {name: layer for name, layer in layers.items() if name in edit.changes}
     # A model may compute with a layer's weight and never call the layer, and would then ignore its adapter.
     calls: dict[Any, tuple[Any, Tensor]] = {}
     for layer in layers.values():

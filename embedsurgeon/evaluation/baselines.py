@@ -22,8 +22,11 @@ def manifest_of(source: Source) -> manifest.Manifest | None:
 
 
 @contextmanager
-def found(source: Source, baseline: StrPath | Source | None) -> Iterator[Source | None]:
-    """The model named or, by default, the one that `source` was made from, if that is at hand or on the Hub."""
+def found(source: Source, baseline: StrPath | Source | None, base: StrPath | None) -> Iterator[Source | None]:
+    """The model named or, by default, the one that `source` was made from, if that is at hand or on the Hub.
+
+    `base` is the user's choice for any adapter.
+    """
     edited = manifest_of(source)
     made_from: Mapping[str, Any] = edited["source"] if edited else {"repo": None, "revision": None}
     name = baseline or made_from["repo"]
@@ -37,11 +40,11 @@ def found(source: Source, baseline: StrPath | Source | None) -> Iterator[Source 
     with ExitStack() as stack:
         if not isinstance(name, Source):
             recorded = made_from if str(name) == made_from["repo"] and not Path(name).is_dir() else {}
-            base = recorded.get("base", {})
-            # An adapter's edit has the same base as the adapter, wherever that was found.
-            under = source.base if "base" in made_from and source.applied else base.get("repo")
+            made_on = recorded.get("base", {})
+            under = base or made_on.get("repo")
+            pinned = made_on.get("revision") if under == made_on.get("repo") else None
             name = stack.enter_context(
-                merging.opened(name, recorded.get("revision"), source.trust_remote_code, under, base.get("revision"))
+                merging.opened(name, recorded.get("revision"), source.trust_remote_code, under, pinned)
             )
         if name.masked != source.masked:
             raise EmbedsurgeonError("One model is masked and the other causal; give a baseline of the same kind.")
