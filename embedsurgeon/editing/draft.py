@@ -1,8 +1,9 @@
 """What a step is given: the model as the steps before it left it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,12 +11,15 @@ from torch import Tensor
 from ..checkpoint.patch import BLOCK, Patch
 from ..checkpoint.source import Source
 from ..files import value_hash
-from ..model import variant
+from ..model import kernels, variant
 from ..model.encoder import Read
 from ..model.head import Head
 from ..model.network import Network
 from ..model.states import States, kept_states
 from .job import Job
+
+GENERAL = 0.25  # the share of general text in a moment, beside the corpus
+RIDGE = 1e-3  # of the states' mean variance
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,22 @@ class Draft:
         name = self.source.head
         return self.job.model.network.head.with_weight(self.patch.merged(name, self.source.tensor(name), dtype))
 
-    def running(self) -> AbstractContextManager[Network]:
+    @contextmanager
+    def running(self, quick: bool = True) -> Iterator[Network]:
         """The network with this draft's trunk, rounded as it would be saved."""
-        return self.job.model.network.using(variant.patched(self.source, self.patch.without(self.source.head)))
+        network = self.job.model.network
+        with network.quick(quick), network.using(variant.patched(self.source, self.patch.without(self.source.head))):
+            yield network
 
-    def states(self, reads: Sequence[Read], label: str = "Reading the corpus") -> States:
-        model = self.job.model
-        fingerprint = value_hash(model.fingerprint, self.patch.without(self.source.head).digest())
-        return kept_states(reads, self.running, fingerprint, self.source.head_shape[1], model.device, label)
+    def states(self, reads: Sequence[Read], label: str = "Reading the corpus", exact: bool = False) -> States:
+        """Unless they must be `exact`, a model that is stored in bfloat16 may compute in it."""
+        model, quick = self.job.model, not exact and self.source.dtype == torch.bfloat16 and kernels.NATIVE_BFLOAT16
+        fingerprint = value_hash(model.fingerprint, self.patch.without(self.source.head).digest(), quick)
+        running = partial(self.running, quick)
+        return kept_states(reads, running, fingerprint, self.source.head_shape[1], model.device, label)
+
+    def text_moment(self) -> Tensor:
+        """E[h h^T] on ordinary text, kept positive definite. It prices a change to a row of the head."""
+        own, general = (self.states(text.fitting).moments() for text in (self.job.corpus, self.job.general))
+        moment, mean = (torch.lerp(ours, theirs, GENERAL) for ours, theirs in zip(own, general, strict=True))
+        return moment + RIDGE * (moment.trace() - mean @ mean) / len(mean) * torch.eye(len(mean)).to(moment)

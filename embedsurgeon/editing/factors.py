@@ -41,7 +41,8 @@ class Factors(nn.Module):
 
     def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         left, right = self.matrices()
-        return output + (args[0].float() @ right.T @ left.T).to(output.dtype)
+        inputs = args[0] if torch.is_autocast_enabled("cpu") else args[0].float()
+        return output + (inputs @ right.T @ left.T).to(output.dtype)
 
     def change(self, layer: nn.Module) -> Change:
         left, right = (matrix.detach().cpu() for matrix in self.matrices())

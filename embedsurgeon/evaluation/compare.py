@@ -1,7 +1,7 @@
 """Runs suites over variants of a model, and pairs each variant's figures with the first's."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -28,13 +28,6 @@ def _groups(variants: Mapping[str, Variant], head: str) -> Iterator[dict[str, Va
     yield from ({label: variant} for label, variant in variants.items() if label not in shared)
 
 
-def _as_loaded(network: Network, names: Iterable[str]) -> Variant:
-    """Undoes a variant that changes these tensors."""
-    parameters, head = network._parameters, network.head_name
-    tensors = {name: network.head.weight if name == head else parameters[name].data.cpu() for name in names}
-    return {name: tensor.detach for name, tensor in tensors.items()}
-
-
 def measure(network: Network, variants: Mapping[str, Variant], suites: Mapping[str, Any]) -> Found:
     """`variants` are by label, the baseline first. `suites` maps each suite's name to what its `load` returned."""
     found: Found = {label: {} for label in variants}
@@ -42,7 +35,7 @@ def measure(network: Network, variants: Mapping[str, Variant], suites: Mapping[s
     for group in _groups(variants, head):
         heads = [network.head.with_weight(v[head]()) if head in v else network.head for v in group.values()]
         trunk = {name: make for v in group.values() for name, make in v.items() if name != head}
-        scorer = Scorer(network, heads, partial(network.using, {**_as_loaded(network, [head, *trunk]), **baseline}))
+        scorer = Scorer(network, heads, partial(network.using, {**network.as_loaded([head, *trunk]), **baseline}))
         with network.using(trunk):
             for name, items in suites.items():
                 for label, findings in zip(group, suite(name).run(scorer, items), strict=True):

@@ -56,6 +56,10 @@ class Head:
                 total[part] = total[part].logaddexp(log_sum_exp_(logits, 1))
         return picked - total[at]
 
+    def normalisers(self, states: Tensor) -> Tensor:
+        """[n]: what to subtract from a state's logits to get log-probabilities."""
+        return torch.stack([log_sum_exp_(self.select(rows).logits(states), 1) for rows in self.blocks()]).logsumexp(0)
+
     def log_sum_probability(self, blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
         """Each token's probability summed over states [rows], as a logarithm; and each state's log normaliser [n].
 

@@ -19,6 +19,7 @@ ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
 )
 # Without these instructions, bfloat16 is emulated and many times slower than float32.
 NATIVE_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+FEW_ROWS, PIECE = 256, 2**21
 
 
 class Scratch:
@@ -43,6 +44,11 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Scratch | None) -> Tensor:
+    if scratch and weight.dtype != x.dtype and weight.is_contiguous() and x.numel() <= FEW_ROWS * x.shape[-1]:
+        # For few rows, widening takes longer than the product, unless each piece stays in the processor's cache.
+        size = max(1, PIECE // weight.shape[1])
+        pieces = [_product(x, scratch.widened(piece), None, None) for piece in weight.split(size)]
+        return torch.cat(pieces, -1) if bias is None else torch.cat(pieces, -1) + bias
     if weight.dtype != x.dtype:
         weight = scratch.widened(weight) if scratch and x.dtype == torch.float32 else weight.to(x.dtype)
     bias = None if bias is None else bias.to(x.dtype)

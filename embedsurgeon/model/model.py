@@ -29,8 +29,9 @@ class Model:
     def network(self) -> Network:
         network = Network(self.source, self.encoder, self.device, self.training)
         # Now, before any edit or hook can be in place.
-        trial.check_finite(self.source, network)
-        self.encoder.adopt(trial.best_starts(network))
+        with network.quick(self.source.dtype == torch.bfloat16):
+            trial.check_finite(self.source, network)
+            self.encoder.adopt(trial.best_starts(network))
         return network
 
     def unload(self) -> None:

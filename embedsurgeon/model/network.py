@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
-from . import devices, kernels
+from . import attention, devices, kernels
 from .encoder import Encoder, Read
 from .head import Head
 from .packing import Row, batches, pack
@@ -67,6 +67,7 @@ class Network:
         self.dtype: torch.dtype = torch.float32 if device.type == "cpu" else model.dtype
         if device.type == "cpu":
             kernels.rewire(model, stream)
+            attention.install(model)
             # Small batches waste least on padding, but weights that outgrow memory are read from disk for each.
             from_disk = sum(p.nbytes for p in self._parameters.values()) > psutil.virtual_memory().total
             self.batch_tokens = 4096 if from_disk else 1024
@@ -92,7 +93,7 @@ class Network:
 
         The residual stream, the norms and the final states stay in float32.
         """
-        _ = self.tree_limit  # its trial needs float32
+        _ = wanted and self.tree_limit  # its trial needs float32
         was, self.is_quick = self.is_quick, wanted and self._bears_bfloat16
         try:
             yield
@@ -240,6 +241,11 @@ class Network:
             for name, hook in hooks.items():
                 stack.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
             yield
+
+    def as_loaded(self, names: Iterable[str]) -> Variant:
+        """The variant that brings back these tensors as they are now."""
+        tensors = {n: self.head.weight if n == self.head_name else self._parameters[n].data.cpu() for n in names}
+        return {name: tensor.detach for name, tensor in tensors.items()}
 
     @contextmanager
     def using(self, variant: Variant) -> Iterator["Network"]:
