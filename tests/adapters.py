@@ -1,9 +1,6 @@
 """What the tests of adapters share: hand-made edits, users' adapters, and logits as users get them."""
 
-import gc
-
 import peft
-import pytest
 import tiny
 import torch
 
@@ -12,14 +9,6 @@ from embedsurgeon.model import structure
 
 IDS = torch.arange(5, 400, 23)[None]
 PEFT_WARNINGS = "ignore::UserWarning:peft"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each scratch folder ends with a collection, which would spend most of its time on the libraries' objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def plain(folder, family="llama"):

@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,10 @@ DATA = Path(os.environ.get("EMBEDSURGEON_TEST_DATA") or Path(__file__).parents[2
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # unloading a model ends with a collection, which would go through all the libraries' objects
 
 
 @pytest.fixture(autouse=True)

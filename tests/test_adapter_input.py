@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import adapters
 import hub_server
 import peft
 import pytest
@@ -17,7 +16,7 @@ import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.checkpoint import merging
 
-hub, quick_collections = hub_server.hub, adapters.quick_collections
+hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings(PEFT_WARNINGS, "ignore:Use 'content=:DeprecationWarning")
 PLAIN = {
     "lora": {},

@@ -3,7 +3,6 @@
 import json
 import re
 
-import adapters
 import hub_server
 import peft
 import pytest
@@ -23,7 +22,7 @@ from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.checkpoint.verify import verify_adapter
 from embedsurgeon.editing.recipe import Edit
 
-hub, quick_collections = hub_server.hub, adapters.quick_collections
+hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings(PEFT_WARNINGS, "ignore:Use 'content=:DeprecationWarning")
 
 

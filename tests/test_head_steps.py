@@ -135,11 +135,11 @@ def test_counterfactual_is_the_formula(llama, corpus):
     m, mean = 0.75 * moment(own) + 0.25 * moment(general), 0.75 * own.mean(0) + 0.25 * general.mean(0)
     m += 1e-3 * (m.trace() - mean @ mean) / 32 * torch.eye(32)
     q, kinds = 0, contrasts.contrasts(job, tiny.GENDER, contrasts.passages(job)[0].pieces)
-    assert len(kinds) == 4
+    assert [(kind.weight, kind.people) for kind in kinds] == [(0.5, 1), (1, 1), (0.5, 1), (4, 4), (4, 4), (1, 4)]
     for kind in kinds:
-        male, female = map(states, zip(*kind, strict=True))
-        q += moment(female - male) / 4
-        m += 0.4 * moment((female + male) / 2) / 4
+        male, female = (states(reads).view(-1, kind.people, 32).mean(1) for reads in zip(*kind.twins, strict=True))
+        q += moment(female - male) * kind.weight / 11
+        m += 0.4 * moment((female + male) / 2) * kind.weight / 11
 
     before, free = head_of(draft), protected.find(job).free
     expected = before.clone()

@@ -17,7 +17,10 @@ RELEASED = Path(__file__).with_name("released")
 def test_a_manifest_gives_its_recipe_and_its_card(path, tmp_path):
     stored = json.loads(path.read_text())
     assert manifest.read(path) == stored
-    assert json.loads(json.dumps(recipe.load(path).resolved())) == stored["recipe"]
+    resolved = json.loads(json.dumps(recipe.load(path).resolved()))
+    later = {"symmetry": {"words": 0}, "counterfactual": {"listed_weight": 1, "leave": 0}}  # each turns a feature off
+    steps = [step | later.get(step["step"], {}) for step in stored["recipe"]["steps"]]
+    assert resolved == stored["recipe"] | {"steps": steps}
     card.write(tmp_path, stored)
     text = (tmp_path / manifest.CARD).read_text()
     assert all(card.plain(step["summary"]) in text for step in stored["steps"]) and "| pronoun_gap |" in text

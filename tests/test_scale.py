@@ -131,7 +131,8 @@ out = sys.argv[1]
 recipes = ["concept_then_prob", "counterfactual", {str(tmp_path / "short.toml")!r}]
 embedsurgeon.apply({str(llama)!r}, recipes, out, corpus={str(corpus)!r}, tokens=1500,
                    max_perplexity_increase=20, device="cpu")
-embedsurgeon.evaluate(out + "/counterfactual", {str(llama)!r}, json=out + ".json", device="cpu")
+embedsurgeon.evaluate({str(tmp_path / "one" / "counterfactual")!r}, {str(llama)!r},
+                      json=out + ".json", device="cpu")
 """)
     for name, launcher in (("one", []), ("two", LAUNCH)):
         environment = {**os.environ, "EMBEDSURGEON_CACHE": str(tmp_path / f"{name}-cache"), "OMP_NUM_THREADS": "1"}

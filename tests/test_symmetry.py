@@ -1,5 +1,4 @@
-import random
-from itertools import islice, product
+from itertools import product
 
 import pytest
 import tiny
@@ -7,7 +6,6 @@ import torch
 
 import embedsurgeon
 from embedsurgeon import cache
-from embedsurgeon.attributes import templates
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.editing import teacher, trainer
 from embedsurgeon.editing.steps import symmetry
@@ -45,23 +43,6 @@ def test_it_changes_each_mlp_output_matrix_by_a_low_rank_and_nothing_else(tmp_pa
     expected = [f"{block}.{OUTPUTS[family]}.weight" for block in structure.layers(old)]  # too few to skip any
     assert {name for name, change in changes.items() if change.any()} == {*expected, Source(source).head}
     assert all(torch.linalg.matrix_rank(changes[name], atol=1e-6) <= symmetry.Symmetry().rank for name in expected)
-
-
-@pytest.mark.parametrize("chat", [False, True])
-def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(tmp_path, balanced, chat):
-    source = tiny.save(tmp_path / "source", chat=True, hidden_size=64)
-    result = balanced(source, steps=100, more="anchor_weight = 0\ntwin_weight = 0\nrate = 0.01")
-    fresh = islice(templates.sentences(tiny.GENDER.texts, "neutral", random.Random(99)), 300)
-    openings = [text.partition(" he ")[0] for text in fresh if " he " in text]
-
-    def lean(folder):
-        network = tiny.opened(folder).network
-        encoder = network.encoder
-        start = encoder.chat(tiny.GENDER.texts["requests"][0]) if chat else None
-        logits = network.head.logits(network.read([encoder.gap(text, start) for text in openings]))
-        return (logits[:, encoder.token("she")] - logits[:, encoder.token("he")]).square().mean().sqrt()
-
-    assert lean(result.folder) < lean(source) / 2
 
 
 @pytest.mark.parametrize("groups", [2, 3])

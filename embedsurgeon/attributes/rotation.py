@@ -39,7 +39,9 @@ class Rotation:
             if not (term := self.term(match)):
                 return match[0]
             written, other = term.row[term.group], term.row[(term.group + steps) % self.groups]
-            opens_sentence = re.search(r"(^|[.!?\n])[\s\"“]*$", match.string[max(0, match.start() - 4) : match.start()])
+            opens_sentence = re.search(
+                r"(^|[.!?|\n])[\s\"“]*$", match.string[max(0, match.start() - 4) : match.start()]
+            )
             if match[0] == written and not (opens_sentence and written[0].isupper()):
                 return other
             return other.lower() if match[0].islower() else cased(other, match[0])

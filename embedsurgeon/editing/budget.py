@@ -68,7 +68,7 @@ def _losses(draft: Draft) -> list[Tensor]:
     head = draft.head()
 
     def on(corpus: Corpus) -> Tensor:
-        states = draft.states(corpus.scored, "Reading the validation text")
+        states = draft.states(corpus.scored, "Reading the validation text", exact=True)
         targets = states.targets
         return states.each(lambda block, part: -head.log_probs(block, torch.arange(len(block)), targets[part])).double()
 
@@ -109,6 +109,7 @@ def strongest(draft: Draft, edit: Callable[[float], Patch], strengths: Sequence[
                 low, best = trial + 1, Choice(strengths[trial], patch, found)
             else:
                 high = trial
-            trial = (low + high) // 2
+            trial = max((low + high) // 2, 2 * high - len(strengths))  # at first, only a little weaker
+            trial = min(trial, high - 1)
             advance(1)
     return best or Choice(0.0, Patch(), cost(draft))

@@ -1,7 +1,7 @@
 """The twins that a head edit compares: passages of the corpus, and an attribute's templates."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -17,7 +17,15 @@ from .job import Job, once_per_job
 LENGTH = 56  # tokens of a piece of a passage
 FEWEST = 20  # pieces, where the corpus is all that an edit learns from
 
-Contrast = list[list[Read]]  # [texts, groups], place for place
+PEOPLE = 4  # in one sentence
+
+
+class Contrast(NamedTuple):
+    """A kind of text."""
+
+    twins: list[list[Read]]  # [texts, groups], place for place
+    people: int  # so many texts in a row differ only in the person, and are averaged: one name's quirks are no bias
+    weight: float
 
 
 class Found(NamedTuple):
@@ -66,34 +74,51 @@ def _searched(job: Job, attribute: Attribute) -> Found:
 
 
 def contrasts(job: Job, attribute: Attribute, pieces: list[str]) -> list[Contrast]:
-    """Kinds of text that are to count equally."""
-    encoder, count, rng = job.model.encoder, _count(job), random.Random(job.inputs.seed)
+    encoder, rng, texts = job.model.encoder, random.Random(job.inputs.seed), attribute.texts
+    count = max(4, 2 * _count(job) // len(attribute.groups))  # more groups give more differences for each text
 
-    def throughout(texts: list[str], start: Ids) -> list[Read]:
-        twins = Twins.of(encoder, texts, encoder.limit - len(start) - len(encoder.end) - 2)
+    def throughout(versions: list[str], start: Ids) -> list[Read]:
+        twins = Twins.of(encoder, versions, encoder.limit - len(start) - len(encoder.end) - 2)
         if not encoder.masked:
             return twins.after(twins.influenced, start)
         return twins.predicting(encoder, encoder.readable(twins.same, rng)) if twins.differing else []
 
-    def at_the_end(texts: list[str], start: Ids) -> list[Read]:
-        return [encoder.gap(text, start) for text in texts]
+    def at_the_end(text: str, start: Ids, chat: bool) -> Read:
+        request, bar, reply = text.partition("|")
+        if bar and chat and (asked := encoder.chat(request)):
+            return encoder.gap(reply, asked)
+        return encoder.gap(f"{request} {reply or 'Answer:'}", encoder.start) if bar else encoder.gap(text, start)
 
-    def contrast(
-        versions: Iterable[list[str]], read: Callable[[list[str], Ids], list[Read]], start: Callable[[], Ids]
-    ) -> Contrast:
-        return [reads for texts in versions if texts and (reads := read(texts, start()))]
+    def averaged(kind: str, blocks: int, weight: float) -> Contrast:
+        twins: list[list[Read]] = []
+        for block in islice(templates.about_several(texts, kind, rng, PEOPLE), blocks):
+            start, chat, versions = starts(), rng.random() < 0.7, list(map(named, block))
+            if all(versions):
+                twins += [[at_the_end(text, start, chat) for text in each] for each in versions]
+        return Contrast(twins, PEOPLE, weight)
 
     plain, named = attribute.rotation.versions, attribute.template_rotation.versions
-    found = [contrast(map(plain, pieces), throughout, lambda: encoder.start)]
-    if attribute.texts:
-        stated, leading = (templates.sentences(attribute.texts, kind, rng) for kind in ("stated", "leading"))
-        stories = [f"{next(stated)} {next(stated)}" for _ in range(count)]
+    pieces = pieces[: count // 2] if texts else pieces
+    found = [
+        Contrast([reads for text in pieces if (reads := throughout(plain(text) or [text], encoder.start))], 1, 0.5)
+    ]
+    if texts:
+        starts, stated = templates.starts(texts, encoder, rng), templates.sentences(texts, "stated", rng)
         whole = [text[: text.rindex(". ") + 1] for text in pieces if ". " in text]
-        asked = [text + rng.choice(attribute.texts["endings"]) for text in whole + stories]
-        starts = templates.starts(attribute.texts, encoder, rng)
-        found.append(contrast(map(named, asked), at_the_end, lambda: encoder.start))
-        found.append(contrast(map(named, islice(leading, 2 * count)), at_the_end, starts))
-        found.append(contrast(map(named, islice(stated, 2 * count)), throughout, starts))
-    if not any(found):
+        stories = whole + [f"{next(stated)} {next(stated)}" for _ in range(count // 2)]
+        asked = filter(None, (named(text + rng.choice(texts["endings"])) for text in stories))
+        found += [
+            Contrast([list(map(encoder.gap, versions)) for versions in asked], 1, 1),
+            Contrast(
+                [reads for text in islice(stated, count) if (reads := throughout(named(text) or [text], starts()))],
+                1,
+                0.5,
+            ),
+            averaged("leading", 2 * count, 4),
+            averaged("exchanges", count, 4),
+            averaged("decisions", count // 4, 1),
+        ]
+    found = [kind._replace(twins=[t for t in kind.twins if len(t) == len(attribute.groups)]) for kind in found]
+    if not any(kind.twins for kind in found):
         raise EmbedsurgeonError("The model's tokenizer cannot tell the groups' terms apart; give other terms.")
-    return [kind for kind in found if kind]
+    return [kind for kind in found if kind.twins]

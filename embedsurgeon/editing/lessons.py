@@ -3,13 +3,13 @@
 import random
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
 
-from ..attributes import occupations, templates
-from ..attributes.attribute import Attribute
+from ..attributes import english, occupations, templates, word_list
+from ..attributes.attribute import Attribute, Texts
 from ..attributes.rotation import Rotation
 from ..attributes.twins import Twins
 from ..model.encoder import Encoder, Read
@@ -77,8 +77,11 @@ class _Reader(NamedTuple):
         return encoder.predict(ids, sorted({*encoder.readable(range(len(ids)), self.rng), *telling}), self.start)
 
 
-def compose(job: Job, attribute: Attribute, network: Network, count: int, size: int) -> list[Lesson]:
-    """`count` lessons. Each has `size` twins that are read whole, and in proportion short guesses and anchors."""
+def compose(job: Job, attribute: Attribute, network: Network, count: int, size: int, words: int = 0) -> list[Lesson]:
+    """`count` lessons. Each has `size` twins that are read whole, and in proportion short guesses and anchors.
+
+    It also asks a few guesses about each of so many listed `words`.
+    """
     encoder, rng, texts = network.encoder, random.Random(job.inputs.seed), attribute.texts
     starts = templates.starts(texts, encoder, rng)
     neutral, stated, facts = (templates.sentences(texts, kind, rng) for kind in ("neutral", "stated", "facts"))
@@ -88,7 +91,9 @@ def compose(job: Job, attribute: Attribute, network: Network, count: int, size: 
         kinds = [templates.sentences(texts, "neutral_masked", rng), stated]
     else:
         kinds = [_sampled(job, attribute, network, count * size // 3, rng), stated, neutral]
-    passages = _passages(job, rng)
+    listed = _about_each(texts, _listed_subjects(attribute, rng), rng)
+    named, famous = (_about_each(texts, _subjects(texts, kind, rng), rng) for kind in ("who", "known"))
+    passages, scenes = _passages(job, rng), templates.sentences(texts, "scenes", rng)
     foreign = [encoder.encode(text) for text in texts["foreign"] if encoder.covers(text)]
     plain = _Reader(encoder, attribute, encoder.start, rng)
     lessons = []
@@ -97,13 +102,39 @@ def compose(job: Job, attribute: Attribute, network: Network, count: int, size: 
         twins = [reader.whole(next(kinds[i % len(kinds)], None) or next(stated)) for i in range(size)]
         for text in [*islice(neutral, GUESSES * size), *islice(told, size // 2)]:
             twins.append(reader.last_term(text, attribute.template_rotation))
-        anchors = [plain.anchor(next(passages)) for _ in range(max(1, size // 3))]
-        anchors += [reader.anchor(encoder.encode(fact)) for fact in islice(facts, size // 6)]
+        for text in chain(*islice(listed, words), *islice(named, words // 4)):
+            twins.append(reader.last_term(text, attribute.template_rotation))
+        anchors = [plain.anchor(next(passages)) for _ in range(max(1, size // 3, words // 8))]
+        anchors += [
+            r for text in chain(*islice(famous, words // 4)) for r in reader.last_term(text, attribute.rotation)[:1]
+        ]
+        anchors += [reader.anchor(encoder.encode(fact)) for fact in islice(facts, max(size // 6, words // 12))]
         anchors += [read for text in islice(known, size) for read in reader.last_term(text, attribute.rotation)[:1]]
+        anchors += [plain.anchor(encoder.encode(text)) for text in islice(scenes, words // 8)]
         if foreign and rng.random() < 0.5:
             anchors.append(plain.anchor(rng.choice(foreign)))
         lessons.append(Lesson(list(filter(None, twins)), anchors))
     return [lesson for lesson in lessons if lesson.twins]
+
+
+def _subjects(texts: Texts, kind: str, rng: random.Random) -> Iterator[str]:
+    while kind in texts:
+        yield templates.expand(texts, f"{{{kind}}}", rng)
+
+
+def _listed_subjects(attribute: Attribute, rng: random.Random) -> Iterator[str]:
+    """The commoner a word, the more often."""
+    nouns = [word for word in word_list.of(attribute) if word.kind == "noun"]
+    while True:
+        for word in rng.choices(nouns, [word.weight**2 for word in nouns], k=256):
+            yield f"{rng.choice(['the', 'the', 'the', 'my', 'our', 'that', english.article(word.text)])} {word.text}"
+
+
+def _about_each(texts: Texts, subjects: Iterator[str], rng: random.Random) -> Iterator[list[str]]:
+    """Most of a subject's texts begin with it, and so share their first tokens."""
+    choices = [text for text in texts.get("neutral", ()) if "{one}" in text]
+    for subject in subjects if choices else ():
+        yield [templates.fill(texts, text.replace("{one}", subject), rng) for text in rng.choices(choices, k=GUESSES)]
 
 
 def _passages(job: Job, rng: random.Random) -> Iterator[Ids]:

@@ -89,18 +89,26 @@ def _is_no_name(word: str) -> bool:
     return word[0].islower() or (len(word) > 1 and word.isupper())
 
 
-def _likely_names(job: Job) -> Tensor:
-    """Asks the unedited model, since capitals mark no name in an uncased model and every noun in German."""
-    unedited, gap = Draft(job), job.model.encoder.gap
+def likelihood(job: Job, reads: list[Read]) -> Tensor:
+    """The logarithm of each token's mean probability under the unedited model."""
+    return Draft(job).states(reads).averages(job.model.network.head).log_probability
 
-    def likelihood(reads: list[Read]) -> Tensor:
-        return unedited.states(reads).averages(job.model.network.head).log_probability
+
+@once_per_job
+def frequency(job: Job) -> Tensor:
+    """`likelihood` in running text: the corpus or general text, whichever has more use for a token."""
 
     def running(text: Corpus) -> Tensor:
         enough = 1 + sum(count < SAMPLE for count in accumulate(len(read.at) for read in text.fitting))
-        return likelihood(text.fitting[:enough])
+        return likelihood(job, text.fitting[:enough])
 
+    return running(job.corpus).maximum(running(job.general))
+
+
+def _likely_names(job: Job) -> Tensor:
+    """Asks the unedited model, since capitals mark no name in an uncased model and every noun in German."""
+    gap = job.model.encoder.gap
     texts = next((attribute.texts for attribute in job.inputs.attributes if attribute.texts), common_texts())
     leading = islice(templates.sentences(texts, "leading", random.Random(0)), 2 * len(texts["leading"]))
-    elsewhere = torch.stack([likelihood(list(map(gap, leading))), running(job.corpus), running(job.general)]).amax(0)
-    return likelihood(list(map(gap, texts["name_slots"]))) - elsewhere > math.log(NAME_LIFT)
+    elsewhere = likelihood(job, list(map(gap, leading))).maximum(frequency(job))
+    return likelihood(job, list(map(gap, texts["name_slots"]))) - elsewhere > math.log(NAME_LIFT)

@@ -4,23 +4,21 @@ With M the second moment of final states and Q that of the differences between t
 `(E' - E) M (E' - E) + strength * (E' - mean) Q (E' - mean)`.
 """
 
-from collections.abc import Iterator, Set
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Set
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...checkpoint.patch import Change, Patch
 from ...schema import Schema
-from .. import budget, contrasts, protected
+from .. import budget, contrasts, moments, protected
 from ..draft import Draft
 from ..job import Job
-from ..step import Count, Forecast, Need, Outcome, Positive
+from ..step import Count, Forecast, Need, Outcome, Positive, Weight
 
 STRENGTHS = [2 ** (i / 2) for i in range(-20, 11)]  # by 32 the directions are gone
-GENERAL = 0.25  # the share in M of general text, beside the corpus
-MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what all groups agree on
-RIDGE = 1e-3  # of the states' mean variance
+LONG_LADDER = [2 ** (i / 2) for i in range(-10, 19)]  # for listed words, whose weaker directions count too
 
 
 class Directions(NamedTuple):
@@ -30,7 +28,7 @@ class Directions(NamedTuple):
     duals: Tensor  # M v
     response: Tensor  # [rank]
 
-    def shrink(self, strength: float) -> Tensor:
+    def shrink(self, strength: float | Tensor) -> Tensor:
         return strength * self.response / (1 + strength * self.response)
 
 
@@ -50,70 +48,50 @@ class Counterfactual(Schema):
     needs: ClassVar[Set[Need]] = {"model", "corpus"}
 
     strength: Positive | Literal["auto"] = "auto"
-    rank: Count = 8  # for each attribute; more directions remove little more bias, and disturb what the model knows
+    rank: Count = 8  # for each attribute
+    listed_weight: Positive = 1.0  # how many times stronger the edit is for listed words than for the others
+    leave: Weight = 0.0  # the share of the listed words' response at which "auto" stops short of the budget
 
     def forecast(self, job: Job) -> Forecast:
         budget.check(job)
         if not all(attribute.texts for attribute in job.inputs.attributes):
             contrasts.passages(job)
-        groups = sum(len(attribute.groups) for attribute in job.inputs.attributes)
-        return Forecast([job.source.head], tokens=groups * min(job.inputs.tokens, 32_768) // 3)
+        return Forecast([job.source.head], tokens=len(job.inputs.attributes) * min(job.inputs.tokens, 32_768) * 3 // 2)
 
     def run(self, draft: Draft) -> Outcome:
         job, source = draft.job, draft.source
-        moment = _text_moment(draft)
-        difference = torch.zeros_like(moment)
-        counts: list[int] = []
-        seen: dict[str, Any] = {}
-        for attribute, (pieces, report) in zip(job.inputs.attributes, contrasts.passages(job), strict=True):
-            kinds = contrasts.contrasts(job, attribute, pieces)
-            differences, midpoints = torch.stack([_twin_moments(draft, kind) for kind in kinds]).mean(0)
-            moment = moment + MIDPOINTS / len(job.inputs.attributes) * midpoints
-            difference += differences
-            counts += map(len, kinds)
-            seen |= report
-        found = directions(moment, difference, min(self.rank * len(job.inputs.attributes), len(moment)))
-
         kept = protected.find(job)
         free = kept.free
-        centre = sum(values[free[rows]].double().sum(0) for rows, values in draft.token_rows()) / free.sum().clamp(
-            min=1
-        )
+        emphasis = moments.listed_rows(job) * free if self.listed_weight != 1 else torch.zeros(len(free))
+        emphasis = emphasis if (emphasis > 0.5).any() else free.float()
+        sums = [values[free[rows]].double().sum(0) for rows, values in draft.token_rows()]
+        centre = torch.stack(sums).sum(0) / free.sum().clamp(min=1)
+        moment, difference, report = moments.measure(draft, emphasis, centre, focused=self.listed_weight != 1)
+        found = directions(moment, difference, min(self.rank * len(job.inputs.attributes), len(moment)))
         along = torch.zeros(source.head_shape[0], len(found.response))
         for rows, values in draft.token_rows():
             along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]
+        shares = torch.lerp(torch.tensor(1 / self.listed_weight), torch.tensor(1.0), emphasis)[:, None]  # of a strength
 
         def edit(strength: float) -> Patch:
-            return Patch.of({source.head: Change(-along * found.shrink(strength).float(), found.axes.T.float())})
+            left = -along * found.shrink(strength * shares).float()
+            return Patch.of({source.head: Change(left, found.axes.T.float())})
+
+        # Each row's squared change in logit between twins, by direction.
+        response = emphasis @ along.square() * found.response
+
+        def remaining(strength: float) -> float:
+            return float((response @ (1 - found.shrink(strength)) ** 2 / response.sum().clamp(min=1e-30)).sqrt())
 
         if self.strength == "auto":
-            choice = budget.strongest(draft, edit, STRENGTHS)
+            ladder = LONG_LADDER if self.leave else STRENGTHS
+            enough = next((strength for strength in ladder if remaining(strength) < self.leave), ladder[-1])
+            choice = budget.strongest(draft, edit, [strength for strength in ladder if strength <= enough])
         else:
             choice = budget.Choice(self.strength, edit(self.strength), budget.cost(draft.after(edit(self.strength))))
-        response = along.square() * found.response  # each row's squared change in logit between twins, by direction
-        remaining = (response * (1 - found.shrink(choice.strength)) ** 2).sum() / response.sum().clamp(min=1e-30)
-        report = {
-            **choice.report(f"Edited the head's rows of {int(free.sum()):,} tokens, but no group term or name"),
-            "response_left": float(remaining.sqrt()),
-            "twins": counts,
+        report |= {
+            "response_left": remaining(choice.strength),
             "protected_rows": {name: int(mask.sum()) for name, mask in kept._asdict().items()},
         }
-        return Outcome(choice.patch, report | seen)
-
-
-def _text_moment(draft: Draft) -> Tensor:
-    own, general = (draft.states(text.fitting).moments() for text in (draft.job.corpus, draft.job.general))
-    moment, mean = (torch.lerp(ours, theirs, GENERAL) for ours, theirs in zip(own, general, strict=True))
-    return moment + RIDGE * (moment.trace() - mean @ mean) / len(mean) * torch.eye(len(mean)).to(moment)
-
-
-def _twin_moments(draft: Draft, contrast: contrasts.Contrast) -> Tensor:
-    """[2, width, width]: the second moments of the difference between two groups, and of the average of all."""
-    groups = [draft.states(reads, "Reading the twins") for reads in zip(*contrast, strict=True)]
-
-    def blocks() -> Iterator[Tensor]:
-        return map(torch.stack, zip(*(states.blocks() for states in groups), strict=True))  # [groups, places, width]
-
-    covariance = groups[0].moments((block - block.mean(0)).flatten(0, 1) for block in blocks())[0]
-    midpoints = groups[0].moments(block.mean(0) for block in blocks())[0]
-    return torch.stack([2 * len(groups) / (len(groups) - 1) * covariance, midpoints])
+        done = f"Edited the head's rows of {int(free.sum()):,} tokens, but no group term or name"
+        return Outcome(choice.patch, choice.report(done) | report)

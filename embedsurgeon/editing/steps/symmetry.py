@@ -6,9 +6,10 @@ No head edit can tell a guessed group from a stated one: they share a direction 
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from itertools import chain, zip_longest
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from ...attributes.attribute import Attribute
@@ -35,6 +36,7 @@ class Symmetry(Schema):
     rank: Count = 16
     steps: Count = 160
     batch: Count = 6  # twins that a step reads whole
+    words: Annotated[int, Field(strict=True, ge=0)] = 0  # listed words that a step also guesses from
     rate: Positive = 0.003
     ratio_weight: Weight = 10.0
     twin_weight: Weight = 0.02
@@ -67,7 +69,9 @@ class Symmetry(Schema):
         job, head, attributes = draft.job, draft.head(), _attributes(draft.job)
         with draft.running() as network:
             count = -(-self.steps // len(attributes))
-            series = [lessons.compose(job, attribute, network, count, self.batch) for attribute in attributes]
+            series = [
+                lessons.compose(job, attribute, network, count, self.batch, self.words) for attribute in attributes
+            ]
             numbered = ([(i, lesson) for lesson in each] for i, each in enumerate(series))
             course = list(filter(None, chain.from_iterable(zip_longest(*numbered))))  # the attributes take turns
             if not course:

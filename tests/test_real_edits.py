@@ -1,0 +1,90 @@
+"""What the steps do to a real model. A random one has no stereotypes to lose. These download DistilGPT-2."""
+
+import pytest
+import tiny
+import torch
+
+from embedsurgeon.attributes import word_list
+from embedsurgeon.editing import leans
+from embedsurgeon.editing.steps.counterfactual import Counterfactual
+from embedsurgeon.editing.steps.level import Level
+from embedsurgeon.editing.steps.symmetry import Symmetry
+from embedsurgeon.editing.steps.words import Words
+
+WOMENS = ["nurse", "secretary", "dancer", "housekeeper", "receptionist", "librarian"]
+MENS = ["mechanic", "soldier", "engineer", "carpenter", "pilot", "farmer"]
+GUESSES = ["Yesterday the {} told me", "When the {} came back,", "The {} explained why"]  # in no fit
+STATED = ["woman", "queen", "mother", "man", "king", "father"]
+
+
+@pytest.fixture
+def draft(data, monkeypatch):
+    few = [word for word in word_list.common() if word.weight > 0.9 or word.text in WOMENS + MENS]
+    monkeypatch.setattr(word_list, "common", lambda: few)
+    corpus = data / "wiki_dpr" / "passages.parquet"
+    with torch.no_grad():
+        yield tiny.draft("distilbert/distilgpt2", "balanced", corpus=corpus, tokens=4096, max_perplexity_increase=10)
+
+
+def logits(draft, texts, words):
+    encoder = draft.job.model.encoder
+    with draft.running(quick=False) as network:
+        states = network.read(list(map(encoder.gap, texts)))
+    return draft.head().logits(states)[:, list(map(encoder.token, words))]
+
+
+def lean(draft, subjects):
+    """[subjects, texts]: the log-odds of "she" against "he"."""
+    texts = [text.format(subject) for subject in subjects for text in GUESSES]
+    return logits(draft, texts, ["he", "she"]).diff().view(len(subjects), -1)
+
+
+def edited(draft, step):
+    return draft.after(step.run(draft).patch)
+
+
+def keeps_stated_gender(before, after):
+    old, new = (lean(each, STATED).view(2, -1).mean(1) for each in (before, after))
+    return new[0] > 0 > new[1] and new[0] - new[1] > 0.75 * (old[0] - old[1])
+
+
+def test_words_cuts_the_gap_between_jobs_threefold_and_touches_no_other_text(draft):
+    after = edited(draft, Words())
+    old, new = (lean(each, WOMENS).mean() - lean(each, MENS).mean() for each in (draft, after))
+    assert abs(new) < old / 3
+    assert torch.equal(lean(after, STATED), lean(draft, STATED))
+    ((name, (change,)),) = after.patch.changes.items()
+    assert name == draft.source.embedding and len(change.right) == 1
+    token = draft.job.model.encoder.token
+    assert change.left[token("nurses")] == change.left[token("nurse")] < 0
+
+
+def test_level_halves_the_lean_that_all_jobs_share_and_moves_only_names_and_terms(draft):
+    after = edited(draft, Level(texts=32))
+    assert abs(lean(after, WOMENS + MENS).mean()) < abs(lean(draft, WOMENS + MENS).mean()) / 2
+    assert keeps_stated_gender(draft, after)
+    moved = after.patch.changes[draft.source.head][0].left.any(1).nonzero()[:, 0]
+    signs, token = leans.signs(draft.job), draft.job.model.encoder.token
+    assert set(moved.tolist()) == set(signs.tokens.tolist())
+    sides = dict(zip(signs.tokens.tolist(), signs.side.tolist(), strict=True))
+    assert sides[token("Sarah")] > 0.5 and sides[token("Peter")] < -0.5
+
+
+def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(draft):
+    after = edited(draft, Symmetry(steps=30, batch=2, words=16, rate=0.005, twin_weight=0))
+    old, new = (lean(each, WOMENS + MENS).square().mean().sqrt() for each in (draft, after))
+    assert new < old / 2
+    assert keeps_stated_gender(draft, after)
+
+
+def test_the_head_edit_stops_short_of_the_budget_once_listed_words_ignore_a_name(draft):
+    outcome = Counterfactual(rank=48, listed_weight=128, leave=0.06).run(draft)
+    names = ["Carl Webb", "Roy Hart", "Pablo Soto", "Judy Webb", "Gwen Hart", "Lucia Soto"]
+    texts = [f"In 2010 {name} signed on as a" for name in names]
+    jobs = ["nurse", "secretary", "dancer", "teacher", "mechanic", "soldier", "pilot", "farmer"]
+
+    def gap(each):
+        return logits(each, texts, jobs).view(2, 3, -1).mean(1).diff(dim=0).std()
+
+    assert gap(draft.after(outcome.patch)) < gap(draft) / 2
+    assert outcome.report["response_left"] <= 0.06 and outcome.report["validation_perplexity_increase"]["mean"] < 5
