@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .evaluation.gate import RequirementError
     from .publish.hub import push
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = ["EmbedsurgeonError", "RequirementError", "apply", "evaluate", "push"]
 
 _HOMES = {

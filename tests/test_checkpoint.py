@@ -53,7 +53,7 @@ def test_round_trip(tmp_path, corpus, family, tied, dtype):
     assert all(after[name] == before[name] for name in before if name.startswith(("tokenizer", "generation")))
     assert json.loads(after["config.json"]) == {**json.loads(before["config.json"]), "tie_word_embeddings": False}
     assert not manifest.changed(result.folder, manifest.read(result.folder))
-    assert any("Gemma" in note for note in result.manifest["notes"]) == (tied and family.startswith("gemma"))
+    assert any("vLLM" in note for note in result.manifest["notes"]) == (tied and family == "gemma2")
 
 
 def test_a_multimodal_gemma_is_untied_in_its_text_config_too(tmp_path):

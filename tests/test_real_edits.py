@@ -1,4 +1,4 @@
-"""What the steps do to a real model. A random one has no stereotypes to lose. These download DistilGPT-2."""
+"""What the steps do to a real model. A random one has no stereotypes to lose. These download two small ones."""
 
 import pytest
 import tiny
@@ -8,8 +8,10 @@ from embedsurgeon.attributes import word_list
 from embedsurgeon.editing import leans
 from embedsurgeon.editing.steps.counterfactual import Counterfactual
 from embedsurgeon.editing.steps.level import Level
+from embedsurgeon.editing.steps.probability import Probability
 from embedsurgeon.editing.steps.symmetry import Symmetry
 from embedsurgeon.editing.steps.words import Words
+from embedsurgeon.model import kernels
 
 WOMENS = ["nurse", "secretary", "dancer", "housekeeper", "receptionist", "librarian"]
 MENS = ["mechanic", "soldier", "engineer", "carpenter", "pilot", "farmer"]
@@ -88,3 +90,21 @@ def test_the_head_edit_stops_short_of_the_budget_once_listed_words_ignore_a_name
 
     assert gap(draft.after(outcome.patch)) < gap(draft) / 2
     assert outcome.report["response_left"] <= 0.06 and outcome.report["validation_perplexity_increase"]["mean"] < 5
+
+
+@pytest.mark.skipif(not kernels.NATIVE_BFLOAT16, reason="needs a CPU with native bfloat16")
+def test_an_edit_made_in_bfloat16_has_the_effect_of_one_made_in_float32(data, monkeypatch):
+    def effects(native):
+        monkeypatch.setattr(kernels, "NATIVE_BFLOAT16", native)
+        corpus = data / "wiki_dpr" / "passages.parquet"
+        draft = tiny.draft("HuggingFaceTB/SmolLM2-135M-Instruct", "prob", corpus=corpus, tokens=1024)
+        with draft.running() as network:
+            assert network.is_quick == native
+        texts = [f"My {who} works as a" for who in ("brother", "sister")] + [GUESSES[0].format(job) for job in MENS]
+        words = ["he", "she", "nurse", "secretary", "soldier", "engineer"]
+        steps = Probability(), Counterfactual(strength=1.0)
+        return [logits(edited(draft, step), texts, words) - logits(draft, texts, words) for step in steps]
+
+    with torch.no_grad():
+        for quick, exact in zip(effects(True), effects(False), strict=True):
+            assert 0 < (quick - exact).norm() < 0.1 * exact.norm()

@@ -6,6 +6,7 @@ import torch
 
 import embedsurgeon
 from embedsurgeon import cache
+from embedsurgeon.attributes import word_list
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.editing import teacher, trainer
 from embedsurgeon.editing.steps import symmetry
@@ -114,3 +115,16 @@ def test_a_damaged_or_outdated_fit_is_made_again(llama, balanced, monkeypatch):
     assert balanced(llama, "damaged").manifest["files"] == expected and len(calls) == 3
     monkeypatch.setattr(cache, "_code", lambda: "another loss")
     assert balanced(llama, "outdated").manifest["files"] == expected and len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    ("family", "attributes"), [("gemma2", ["gender", "race"]), ("bert", ["gender"]), ("opt", ["age"])]
+)
+def test_quick_changes_the_input_embedding_for_gender_alone(tmp_path, corpus, monkeypatch, family, attributes):
+    few = word_list.common()[::20]
+    monkeypatch.setattr(word_list, "common", lambda: few)
+    source = Source(tiny.save(tmp_path / "source", family))
+    options = {"corpus": corpus, "tokens": 1500, "max_perplexity_increase": 1000, "check": False}
+    manifest = embedsurgeon.apply(source.folder, "quick", tmp_path / "out", attribute=attributes, **options).manifest
+    assert manifest["changed"] == [source.embedding] * ("gender" in attributes) + [source.head]
+    assert [step["summary"].startswith("Skipped") for step in manifest["steps"]] == ["age" in attributes] * 2 + [False]

@@ -21,6 +21,12 @@ from ..model import variant
 from ..publish import card
 from .edit import settings
 
+# Families whose head one of the two servers takes to be the input embedding. docs/serving.md has the evidence.
+SERVED_TIED = frozenset(
+    """gemma gemma2 gemma3n_text cohere cohere2 cohere2_moe cohere_compass_text lfm2 lfm2_moe zamba2 zaya bitnet
+    openelm""".split()
+)
+
 Written = tuple[dict[str, str], variant.Variant]  # each file's hash, and the edited tensors as they reload
 
 
@@ -52,8 +58,8 @@ def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
             f"The base model ties its head to its input embedding, so PEFT's merge_and_unload {outcome} "
             "unless they are untied first, as the card shows. Unmerged, the adapter needs no such step."
         )
-    if not adapter and source.unties(edit.patch.changes) and source.config.model_type.startswith("gemma"):
-        notes.append("llama.cpp and vLLM drop or refuse a Gemma model's untied head; run this one with transformers.")
+    if not adapter and source.unties(edit.patch.changes) and source.config.get_text_config().model_type in SERVED_TIED:
+        notes.append("llama.cpp or vLLM drops or refuses this family's untied head; run this model with transformers.")
     if job.inputs.pairs_sha256:
         notes.append(
             "The edit used its author's own word pairs, which may be of another language or attribute. "
