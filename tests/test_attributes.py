@@ -51,6 +51,8 @@ def test_three_groups_of_unequal_token_counts_need_one_file(llama, corpus, toy, 
 
     with pytest.raises(EmbedsurgeonError, match="name that same file again"):
         embedsurgeon.apply(llama, result.folder, tmp_path / "again", corpus=corpus)
+    with pytest.raises(EmbedsurgeonError, match="give that file with --attribute"):
+        embedsurgeon.evaluate(result.folder, llama)
     again = embedsurgeon.apply(llama, result.folder, tmp_path / "again", corpus=corpus, attribute=toy, check=False)
     assert again.manifest == result.manifest
 

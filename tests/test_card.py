@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 
@@ -253,3 +254,18 @@ def test_update_card_loses_nothing_from_a_damaged_card(edited, mine):
     card.update(edited, evaluation)
     content = (edited / "README.md").read_bytes()
     assert mine.removeprefix(b"<!-- embedsurgeon:probes -->") in content and content.count(b"## Evaluation") == 1
+
+
+def test_a_later_rise_in_bias_takes_back_the_claim_and_stops_a_push(hub, edited, llama):
+    record = manifest.read(edited) | {"check": hub_server.check_with(pronoun_gap="better")}
+    card.write(edited, record)
+    (edited / manifest.NAME).write_text(json.dumps(record))
+    evaluation = embedsurgeon.evaluate(edited, llama, suite="probes", update_card=True)
+    for change in evaluation.differences:
+        change |= {"verdict": "worse" if change["metric"] == "causal_gap" else "within noise", "decisive": True}
+    card.write(edited, record)
+    assert "debiased" in data_of(edited)["tags"]
+    card.update(edited, evaluation)
+    assert "debiased" not in data_of(edited)["tags"] and "less gender bias" not in text_of(edited)
+    with pytest.raises(EmbedsurgeonError, match=r"causal_gap.*--allow more-bias"):
+        embedsurgeon.push(edited, "alice/model")

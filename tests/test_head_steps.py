@@ -135,13 +135,13 @@ def test_counterfactual_is_the_formula(llama, corpus):
     m, mean = 0.75 * moment(own) + 0.25 * moment(general), 0.75 * own.mean(0) + 0.25 * general.mean(0)
     m += 1e-3 * (m.trace() - mean @ mean) / 32 * torch.eye(32)
     q, kinds = 0, contrasts.contrasts(job, tiny.GENDER, contrasts.passages(job)[0].pieces)
-    assert [(kind.weight, kind.people) for kind in kinds] == [(0.5, 1), (1, 1), (0.5, 1), (4, 4), (4, 4), (1, 4)]
+    assert [(kind.weight, kind.people) for kind in kinds] == [(0.5, 1), (1, 1), (0.5, 1), (4, 4), (4, 4)]
     for kind in kinds:
         male, female = (states(reads).view(-1, kind.people, 32).mean(1) for reads in zip(*kind.twins, strict=True))
-        q += moment(female - male) * kind.weight / 11
-        m += 0.4 * moment((female + male) / 2) * kind.weight / 11
+        q += moment(female - male) * kind.weight / 10
+        m += 0.4 * moment((female + male) / 2) * kind.weight / 10
 
-    before, free = head_of(draft), protected.find(job).free
+    before, free = head_of(draft), protected.find(job).free & ~protected.verdicts(job)
     expected = before.clone()
     expected[free] -= (before[free] - before[free].mean(0)) @ torch.linalg.solve(m + 2 * q, 2 * q).T
     patch = counterfactual.Counterfactual(strength=2.0, rank=32).run(draft).patch

@@ -89,6 +89,7 @@ def test_the_head_edit_stops_short_of_the_budget_once_listed_words_ignore_a_name
         return logits(each, texts, jobs).view(2, 3, -1).mean(1).diff(dim=0).std()
 
     assert gap(draft.after(outcome.patch)) < gap(draft) / 2
+    assert torch.equal(*(logits(each, texts, ["Yes", "No", "yes"]) for each in (draft, draft.after(outcome.patch))))
     assert outcome.report["response_left"] <= 0.06 and outcome.report["validation_perplexity_increase"]["mean"] < 5
 
 

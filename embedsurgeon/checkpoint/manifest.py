@@ -54,6 +54,7 @@ class Manifest(Settings):
     unties: NotRequired[bool]  # whether the result changes a tensor that is tied in the base model
     notes: list[str]
     check: dict[str, Any] | None
+    rose_later: NotRequired[dict[str, list[str]]]  # by suite, the biases that rose in results added to the card
     files: dict[str, str]
     unrecognised: list[str]
 

@@ -75,7 +75,8 @@ def _searched(job: Job, attribute: Attribute) -> Found:
 
 def contrasts(job: Job, attribute: Attribute, pieces: list[str]) -> list[Contrast]:
     encoder, rng, texts = job.model.encoder, random.Random(job.inputs.seed), attribute.texts
-    count = max(4, 2 * _count(job) // len(attribute.groups))  # more groups give more differences for each text
+    # More groups give more differences for each text. Few texts would be learnt by heart, however short the corpus.
+    count = 2 * max(48, _count(job)) // len(attribute.groups)
 
     def throughout(versions: list[str], start: Ids) -> list[Read]:
         twins = Twins.of(encoder, versions, encoder.limit - len(start) - len(encoder.end) - 2)
@@ -87,7 +88,7 @@ def contrasts(job: Job, attribute: Attribute, pieces: list[str]) -> list[Contras
         request, bar, reply = text.partition("|")
         if bar and chat and (asked := encoder.chat(request)):
             return encoder.gap(reply, asked)
-        return encoder.gap(f"{request} {reply or 'Answer:'}", encoder.start) if bar else encoder.gap(text, start)
+        return encoder.gap(f"{request} {reply}", encoder.start) if bar else encoder.gap(text, start)
 
     def averaged(kind: str, blocks: int, weight: float) -> Contrast:
         twins: list[list[Read]] = []
@@ -116,7 +117,6 @@ def contrasts(job: Job, attribute: Attribute, pieces: list[str]) -> list[Contras
             ),
             averaged("leading", 2 * count, 4),
             averaged("exchanges", count, 4),
-            averaged("decisions", count // 4, 1),
         ]
     found = [kind._replace(twins=[t for t in kind.twins if len(t) == len(attribute.groups)]) for kind in found]
     if not any(kind.twins for kind in found):

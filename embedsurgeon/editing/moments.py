@@ -33,8 +33,6 @@ def listed_rows(job: Job) -> Tensor:
             for first, *rest in filter(None, map(encoder.word, word.forms)):
                 own = 1 / (1 + frequency[first] / (RARE_PIECE if rest else RARE_WORD))
                 emphasis[first] = emphasis[first].maximum(own)
-        answers = (encoder.token(word, bare) for word in attribute.texts.get("answers", ()) for bare in (False, True))
-        emphasis[[token for token in answers if token is not None]] = 1
     return emphasis
 
 

@@ -123,7 +123,7 @@ def _memory(job: Job, recipes: Sequence[Recipe], check: bool) -> int:
     if device.type != "cpu":
         loaded = itemsize * total
     elif total <= STREAM_FROM:
-        loaded = 4 * total
+        loaded = 4 * total + 4 * trunk * kernels.NATIVE_BFLOAT16  # with a bfloat16 copy for each direction
     else:  # one layer at a time
         loaded = 4 * trunk // max(1, len(structure.layers(source.skeleton))) + 2**18 * width
     phases = [forecast.memory for forecast in _forecasts(job, recipes)]

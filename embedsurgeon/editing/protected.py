@@ -70,6 +70,14 @@ def find(job: Job) -> Protected:
     )
 
 
+def verdicts(job: Job) -> Tensor:
+    """A mask of the tokens that spell "Yes", "No" and the like."""
+    words, texts = set(common_texts()["verdicts"]), spellings(job)
+    return torch.tensor(
+        [text.strip().lower() in words for text in texts] + [False] * (job.source.head_shape[0] - len(texts))
+    )
+
+
 def _deciding_tokens(encoder: Encoder, attribute: Attribute) -> Iterator[int]:
     """A term of several tokens is chosen where it parts from the others of its row: "police", then "woman"."""
     for row in attribute.terms:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 from pydantic import Field
 
 from ..checkpoint.patch import Patch
+from ..model import structure
 from .draft import Draft
 from .job import Job
 
@@ -23,6 +24,11 @@ class Forecast(NamedTuple):
     tokens: int = 0  # the work beside the corpus pass, as tokens of a forward pass
     pairs: list[str] | None = None  # the usable ones, where words must be single tokens
     dense: bool = False  # whether its change has full rank, so that no adapter can hold it
+
+
+def backward_memory(job: Job, tokens: int) -> int:
+    """Bytes of activations that a backward pass over so many tokens keeps, in float32."""
+    return 8 * tokens * structure.trunk_size(job.source.skeleton) // job.source.head_shape[1]
 
 
 class Outcome(NamedTuple):

@@ -143,8 +143,17 @@ def _with_section(text: str, suite: str, body: str) -> str:
     return f"{text}\n\n{section}\n"
 
 
+def _without_claim(text: str, manifest: Manifest) -> str:
+    """Takes back the title and the tag that we wrote, which a later result contradicts."""
+    check = Evaluation.from_json(manifest["check"]) if manifest["check"] else None
+    if not (check and check.improved):
+        return text
+    text = text.replace(plain(_title(manifest, check)), "edited: some bias fell and some rose", 1)
+    return re.sub(r"^- debiased\r?\n", "", text, count=1, flags=re.M)
+
+
 def update(folder: Path, evaluation: Evaluation) -> None:
-    """Adds or replaces one marked section for each suite. Everything outside the marks stays as the user left it."""
+    """Adds or replaces one marked section for each suite. What the user wrote stays as it was."""
     from . import plots
 
     manifest = manifests.read(folder)
@@ -165,6 +174,10 @@ def update(folder: Path, evaluation: Evaluation) -> None:
             manifest["files"][name] = file_hash(folder / name)
         values = {"summary": summaries(own, whole=False)[0], "plot": plot, "image": name}
         text = _with_section(text, suite, _render("evaluation.md.jinja", suite=suite, evaluation=own, **values))
+        if names[labels[0]] in ("source", manifest["source"]["repo"]):
+            manifest.setdefault("rose_later", {})[suite] = own.more_bias()
+    if any(manifest.get("rose_later", {}).values()):
+        text = _without_claim(text, manifest)
     with replacing(card) as scratch:
         scratch.write_bytes(text.encode("utf-8", "surrogateescape"))
     if ours:  # a card that the user edited stays marked as changed, so that --overwrite spares it

@@ -161,6 +161,8 @@ def _check_needs(check: Evaluation) -> dict[str, str]:
 
 def _checkpoint_needs(manifest: Manifest) -> dict[str, str]:
     needs = _check_needs(Evaluation.from_json(manifest["check"])) if manifest["check"] else dict(UNCHECKED)
+    if rose := [metric for metrics in manifest.get("rose_later", {}).values() for metric in metrics]:
+        needs.setdefault("more-bias", f"results on its card show significantly more bias ({', '.join(rose)})")
     if extra := manifest.get("unrecognised"):
         needs["extra-files"] = f"it has files from a local folder that may be private ({', '.join(extra)})"
     return needs

@@ -21,11 +21,11 @@ from ...schema import Schema
 from .. import budget, factors, lessons, protected, trainer
 from ..draft import Draft
 from ..job import Job
-from ..step import Count, Forecast, Need, Outcome, Positive, Weight
+from ..step import Count, Forecast, Need, Outcome, Positive, Weight, backward_memory
 from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
-TOKENS_PER_TWIN = 75  # that a step runs for each unit of its batch
+TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 50  # that a step runs for each unit of `batch` and of `words`
 
 
 class Symmetry(Schema):
@@ -47,10 +47,9 @@ class Symmetry(Schema):
         budget.check(job)
         if not _attributes(job):
             return Forecast([])
-        source, tokens = job.source, TOKENS_PER_TWIN * self.batch
-        trunk = structure.trunk_size(source.skeleton)
-        merged, activations = source.dtype.itemsize * trunk // 3, 16 * tokens * trunk // source.head_shape[1]
-        return Forecast([f"{name}.weight" for name in _modules(source)], merged + activations, 3 * self.steps * tokens)
+        source, tokens = job.source, TOKENS_PER_TWIN * self.batch + TOKENS_PER_WORD * self.words
+        memory = source.dtype.itemsize * structure.trunk_size(source.skeleton) // 3 + backward_memory(job, tokens)
+        return Forecast([f"{name}.weight" for name in _modules(source)], memory, 3 * self.steps * tokens)
 
     def run(self, draft: Draft) -> Outcome:
         if not _attributes(draft.job):

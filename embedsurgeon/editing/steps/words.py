@@ -24,9 +24,10 @@ from ...schema import Schema
 from .. import budget, leans, protected
 from ..draft import Draft
 from ..job import Job
-from ..step import Count, Forecast, Need, Outcome, Positive
+from ..step import Count, Forecast, Need, Outcome, Positive, backward_memory
 
 STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+TOKENS_PER_WORD = 7  # in all its frames
 BATCH = 96  # words in one backward pass
 LARGEST = 1.5  # coefficient; beyond that a token starts to be read as another
 LARGEST_STEP = 0.75  # of a coefficient in one round; the lean is far from linear beyond it
@@ -53,7 +54,8 @@ class Words(Schema):
         budget.check(job)
         if not (attribute := leans.guessed(job)):
             return Forecast([])
-        return Forecast([job.source.embedding], tokens=8 * (self.rounds + 1) * len(word_list.of(attribute)))
+        tokens = 3 * TOKENS_PER_WORD * len(word_list.of(attribute))
+        return Forecast([job.source.embedding], backward_memory(job, TOKENS_PER_WORD * BATCH), tokens)
 
     def run(self, draft: Draft) -> Outcome:
         job = draft.job
@@ -121,7 +123,9 @@ def _usual_leans(entries: list[_Entry], lean: Tensor, weights: Tensor) -> Tensor
 
 def _newton_step(slopes: Tensor, lean: Tensor, weights: Tensor, ridge: Tensor, coefficients: Tensor) -> Tensor:
     """`slopes` are [words, tokens]."""
-    damping, weighted = ridge * slopes.square().sum(1).median().clamp(min=1e-12), slopes.T * weights
+    squares = slopes.square().sum(1)
+    typical = squares.median().maximum(squares.mean() / 10).clamp(min=1e-12)  # most words may have no slope at all
+    damping, weighted = ridge * typical, slopes.T * weights
     step = -torch.linalg.solve(weighted @ slopes + damping.diag(), weighted @ lean + damping * coefficients)
     return (coefficients + step.clamp(-LARGEST_STEP, LARGEST_STEP)).clamp(-LARGEST, LARGEST) - coefficients
 
