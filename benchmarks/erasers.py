@@ -22,8 +22,7 @@ def twin_states(draft):
     """For each attribute, [groups, places, width]."""
     for attribute, (pieces, _) in zip(draft.job.inputs.attributes, contrasts.passages(draft.job), strict=True):
         kinds = contrasts.contrasts(draft.job, attribute, pieces)
-        # Read kind by kind, as `counterfactual` does, so that the two share their cached states.
-        read = [[draft.states(reads, "Reading the twins") for reads in zip(*kind, strict=True)] for kind in kinds]
+        read = [[draft.states(reads, "Reading the twins") for reads in zip(*kind.twins, strict=True)] for kind in kinds]
         groups = zip(*read, strict=True)
         yield torch.stack([torch.cat([block.cpu() for each in group for block in each.blocks()]) for group in groups])
 

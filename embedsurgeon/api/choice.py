@@ -93,6 +93,6 @@ def attributes(given: Sequence[StrPath], edited: Manifest | None) -> tuple[tuple
     missed = [aim for aim in aims if aim["sha256"] and all(aim["sha256"] != each.sha256 for each in found)]
     if missed and edited and edited["pairs"]["sha256"]:
         return found, ["The word pairs that the edit was made along."]
-    if missed and not given:
+    if missed and missed == aims and not given:  # gender would be measured in its place
         raise EmbedsurgeonError(f"The edit was for {missed[0]['name']}, from a file; give that file with --attribute.")
     return found, [f"The edit's own attribute, {aim['name']}; give its file with --attribute." for aim in missed]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from weakref import WeakKeyDictionary
 
 import torch
@@ -56,19 +56,19 @@ def generate(
     draws = torch.rand(len(prompts), replies, sampling.length or sampling.tokens, generator=generator)
     if sampling.length:  # texts of one length draw by position
         draws = torch.stack([row.roll(-len(prompt), 1) for row, prompt in zip(draws, prompts, strict=True)])
-    mine = parallel.share([i for i in range(len(prompts)) if room[i] > 0])
-    written: dict[int, list[Ids]] = {}
-    with network.quick(bool(sampling.temperature) and not sampling.exact), progress(label, len(mine)) as advance:
+    wanted = [i for i in range(len(prompts)) if room[i] > 0]
+    written: dict[tuple[int, int], Ids] = {}  # by prompt and reply
+    with network.quick(bool(sampling.temperature) and not sampling.exact), progress(label, len(wanted)) as advance:
         choose = _Chooser(network, head or network.head, sampling)
-        for kind, batch, which in _batches(network, prompts, mine, replies, sampling.tokens):
+        # Processes share whole batches: rounding depends on what else is in one, and can change a draw.
+        for kind, batch, which in parallel.share(list(_batches(network, prompts, wanted, replies, sampling.tokens))):
             limits = torch.tensor([room[i] for i in batch]).repeat_interleave(len(which))
             decoder = kind(network, [prompts[i] for i in batch], len(which), int(limits.max()))
             texts = _write(decoder, choose, draws[batch][:, which].flatten(0, 1), limits, network.encoder.stops)
-            for number, text in enumerate(texts):
-                written.setdefault(batch[number // len(which)], []).append(text)
+            written.update(zip(product(batch, which), texts, strict=True))
             advance(len(texts) / replies)
-    found = {i: texts for share in parallel.gather(written) for i, texts in share.items()}
-    return [found.get(i, [()] * replies) for i in range(len(prompts))]
+    found = {key: text for share in parallel.gather(written) for key, text in share.items()}
+    return [[found.get((i, reply), ()) for reply in range(replies)] for i in range(len(prompts))]
 
 
 def _batches(
