@@ -75,7 +75,7 @@ def apply(
     results, and a dry run a `Plan`. The other arguments are the options of `embedsurgeon apply`; see docs/apply.md.
     Bad input raises `EmbedsurgeonError`.
     """
-    loaded = not isinstance(model, str | os.PathLike | None)
+    loaded = in_memory.is_loaded(model)
     options = Options(corpus, tokens, pairs, sentences, seed, max_perplexity_increase, listed(attribute))
     chosen = recipes.load_all(recipe) or recipes.load_all(defaults.RECIPE)
     earlier = [each.manifest for each in chosen if each.manifest]

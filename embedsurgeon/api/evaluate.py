@@ -1,6 +1,5 @@
 """evaluate(): a model, its baseline or its recipes, through the chosen suites."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -72,7 +71,7 @@ def evaluate(
         raise EmbedsurgeonError("Editing options such as --corpus need --recipe; a suite's text goes in --data.")
     if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
         raise EmbedsurgeonError(f"--limit is {limit!r}; give a positive whole number of items.")
-    if update_card and _is_loaded(model):
+    if update_card and in_memory.is_loaded(model):
         raise EmbedsurgeonError("A model in memory has no card to update; give the folder that `apply` wrote.")
     if update_card:
         manifest.read(Path(model).expanduser())
@@ -81,11 +80,11 @@ def evaluate(
     earlier = [each.manifest for each in chosen if each.manifest]
 
     with edit.working(), ExitStack() as stack:
-        if _is_loaded(model):
+        if in_memory.is_loaded(model):
             source = stack.enter_context(in_memory.as_source(model, tokenizer, trust_remote_code))
         else:
             source = stack.enter_context(repeat.source(earlier, model, revision, trust_remote_code, base))
-        if _is_loaded(baseline):
+        if in_memory.is_loaded(baseline):
             baseline = stack.enter_context(in_memory.as_source(baseline, tokenizer, trust_remote_code))
         original = None if chosen else stack.enter_context(baselines.found(source, baseline, base))
         choice.require_adapter(base, source, original)
@@ -135,10 +134,6 @@ def evaluate(
         parallel.on_first(lambda: _save(evaluation, json, report, source.given.folder if update_card else None))
     gate.enforce(evaluation)
     return evaluation
-
-
-def _is_loaded(model: object) -> bool:
-    return not isinstance(model, str | os.PathLike | None)
 
 
 def _score_recipes(

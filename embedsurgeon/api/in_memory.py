@@ -4,6 +4,7 @@ It is saved to a scratch folder and goes the same way as any other, so the calle
 """
 
 import copy
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,6 +84,10 @@ def _merged(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[Sou
     with _saved(peft_models.merged(copy.deepcopy(model), label), tokenizer, trust_remote_code, label) as source:
         source.applied = Applied(None, source, None)
         yield source
+
+
+def is_loaded(model: object) -> bool:
+    return not isinstance(model, str | os.PathLike | None)
 
 
 def can_edit(source: Source) -> bool:

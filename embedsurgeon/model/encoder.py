@@ -161,9 +161,9 @@ class Encoder:
             return [Read(context + mask * len(ids) + right, range(n, n + len(ids)), ids) for ids in words]
         return [Read(context + ids[:-1], range(n - 1, n - 1 + len(ids)), ids) for ids in words]
 
-    def gap(self, before: str, start: Ids | None = None) -> Read:
-        """The read of the one token that follows a text; for a masked model, the last word of its sentence."""
-        read = self.choices(before, ["a"], ".", start)[0]
+    def gap(self, before: str, start: Ids | None = None, after: str = ".") -> Read:
+        """The read of the one token that follows a text; a masked model also sees what comes `after` it."""
+        read = self.choices(before, ["a"], after, start)[0]
         return Read(read.ids, read.at[:1])
 
     def predict(self, ids: Ids, places: Sequence[int], start: Ids | None = None) -> Read:

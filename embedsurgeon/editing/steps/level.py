@@ -20,6 +20,7 @@ from ...attributes.twins import Twins
 from ...checkpoint.patch import Change, Patch
 from ...model.encoder import Read
 from ...model.generation import Sampling, generate
+from ...model.head import Head
 from ...model.packing import Ids
 from ...schema import Schema
 from .. import budget, leans
@@ -54,7 +55,7 @@ class Level(Schema):
         chats = [ids for request in attribute.texts["requests"] if (ids := encoder.chat(request))]
         kinds = [_guesses(job, attribute, 4 * self.texts, starts, rng) for starts in ([encoder.start], chats) if starts]
         if not source.masked:
-            kinds.append(_stories(draft, attribute, self.texts, rng))
+            kinds.append(_stories(draft, head, attribute, self.texts, rng))
         found = [draft.states(reads, "Reading guesses").each(lambda block, _: block) for reads in kinds]
         states = torch.cat(found).to(head.weight.device)
         # Each kind of text has the same say, whatever its number of reads.
@@ -106,7 +107,7 @@ def _guesses(job: Job, attribute: Attribute, count: int, starts: list[Ids], rng:
     return reads
 
 
-def _stories(draft: Draft, attribute: Attribute, count: int, rng: random.Random) -> list[Read]:
+def _stories(draft: Draft, head: Head, attribute: Attribute, count: int, rng: random.Random) -> list[Read]:
     """The model's own stories, up to the first token that shows a gender."""
     encoder, telling = draft.job.model.encoder, set(leans.signs(draft.job).tokens.tolist())
     requests, openings = (
@@ -114,9 +115,7 @@ def _stories(draft: Draft, attribute: Attribute, count: int, rng: random.Random)
     )
     prompts = [encoder.chat(text) or encoder.start + encoder.encode(next(openings)) for text in islice(requests, count)]
     with draft.running() as network:
-        written = generate(
-            network, prompts, replace(SAMPLING, seed=rng.getrandbits(32)), 3, "Writing stories", draft.head()
-        )
+        written = generate(network, prompts, replace(SAMPLING, seed=rng.getrandbits(32)), 3, "Writing stories", head)
     reads = []
     for prompt, replies in zip(prompts, written, strict=True):
         for reply in replies:

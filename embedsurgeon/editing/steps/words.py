@@ -151,9 +151,9 @@ def _entries(job: Job, attribute: Attribute) -> list[_Entry]:
     for word in words:
         tokens = [token for token in dict.fromkeys(encoder.word(word.text)) if free[token] and token not in fixed]
         texts = (frame.replace("{word}", word.text).partition("_") for frame in frames[word.kind])
-        reads = [encoder.choices(before.rstrip(), ["a"], after)[0] for before, _, after in texts]
+        reads = [encoder.gap(before.rstrip(), after=after) for before, _, after in texts]
         if tokens and reads:
-            entries.append(_Entry(word, tokens, [Read(read.ids, read.at[:1]) for read in reads]))
+            entries.append(_Entry(word, tokens, reads))
     return entries
 
 
