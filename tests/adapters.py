@@ -37,6 +37,8 @@ def edit_of(source, embedding=True):
     def change(name, rank):
         rows, columns = shapes[name]
         left, right = torch.randn(rows, rank, generator=generator), torch.randn(rank, columns, generator=generator)
+        if name == source.embedding:
+            left *= (torch.arange(rows) % 23 == 5)[:, None]  # a few words, and IDS among them
         return Change(left * 1e5, right * 2e-7)  # each beyond what float16 holds well
 
     trunk = [[n for n in shapes if n.startswith(f"{layer}.")][-1] for layer in structure.layers(source.skeleton)]

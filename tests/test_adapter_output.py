@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import embedsurgeon
 from embedsurgeon import EmbedsurgeonError
 from embedsurgeon.api import edit
-from embedsurgeon.checkpoint import lora
+from embedsurgeon.checkpoint import lora, merging
 from embedsurgeon.checkpoint.patch import Change, Patch
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.checkpoint.verify import verify_adapter
@@ -31,7 +31,7 @@ def both(tmp_path, monkeypatch):
     """Writes a hand-made edit of a tiny model as a checkpoint and as an adapter."""
 
     def write(family, tied=True, embedding=True, **options):
-        def perform(job, recipes):
+        def perform(job, recipes, adapter):
             report = {"step": "hand", "summary": "Made by hand.", "credit": "None"}
             return [Edit(recipes[0], edit_of(job.source, embedding), [report])]
 
@@ -51,7 +51,7 @@ def test_an_adapter_gives_the_checkpoints_logits(both, family, tied):
     base, checkpoint, adapter = both(family, tied)
     expected = logits(plain(checkpoint, family))
     assert agree(adapted(base, adapter, family), expected) and not agree(plain(base, family), expected, 0.05)
-    assert all(".lora_" in key for key in load_file(adapter / "adapter_model.safetensors"))
+    assert sum(".lora_" not in key for key in load_file(adapter / "adapter_model.safetensors")) == tied
     assert not any(str(base.parent).encode() in content for content in hub_server.files_in(adapter).values())
     if not tied:
         assert agree(adapted(base, adapter).merge_and_unload(), expected)
@@ -59,7 +59,7 @@ def test_an_adapter_gives_the_checkpoints_logits(both, family, tied):
 
 def test_float16_factors_differ_by_rounding_alone(both, monkeypatch):
     monkeypatch.setattr(lora, "FULL_PRECISION", 0)
-    base, checkpoint, adapter = both("llama")
+    base, checkpoint, adapter = both("llama", tied=False)
     assert {t.dtype for t in load_file(adapter / "adapter_model.safetensors").values()} == {torch.float16}
     assert agree(adapted(base, adapter), plain(checkpoint), 2e-3)
 
@@ -80,19 +80,26 @@ def test_an_adapter_for_a_model_of_1_7_billion_parameters_is_under_20_megabytes(
     assert 13e6 < sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 20e6
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_tied_merge_stops_with_an_error_where_peft_can_be_made_to(both, family):
-    base, checkpoint, adapter = both(family, embedding=False)
-    assert agree(adapted(base, adapter, family), plain(checkpoint, family))
-    with pytest.raises(RuntimeError, match="Impossible to merge"):
-        adapted(base, adapter, family).merge_and_unload()
+@pytest.mark.parametrize("embedding", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "bert"])
+def test_a_tied_merge_is_right_or_stops_with_an_error(both, tmp_path, family, embedding):
+    base, checkpoint, adapter = both(family, embedding=embedding)
+    model, expected = adapted(base, adapter, family), logits(plain(checkpoint, family))
+    assert agree(model, expected)
+    if family == "bert":  # its head has a bias, so PEFT cannot be made to refuse
+        model.merge_and_unload().save_pretrained(tmp_path / "merged")
+        assert agree(plain(tmp_path / "merged", family), expected)
+    else:
+        with pytest.raises(RuntimeError, match="Impossible to merge"):
+            model.merge_and_unload()
+    with merging.opened(adapter, base=base) as reopened:
+        assert agree(reopened.load(), expected)
 
 
-@pytest.mark.parametrize(("family", "embedding"), [("llama", True), ("llama", False), ("bert", True)])
-def test_the_cards_code_loads_and_merges_a_tied_model_rightly(both, tmp_path, family, embedding):
+@pytest.mark.parametrize("embedding", [True, False])
+def test_the_cards_code_loads_and_merges_a_tied_model_rightly(both, tmp_path, embedding, family="llama"):
     base, checkpoint, adapter = both(family, embedding=embedding)
     card, expected = (adapter / "README.md").read_text(), logits(plain(checkpoint, family))
-    assert ("gives a wrong model" if embedding else "stops with an error") in card
     load, merge = re.findall(r"```python\n(.*?)```", card.replace("BASE_FOLDER", base.as_posix()), re.S)
     names = {"adapter": str(adapter)}
     exec(load, names)

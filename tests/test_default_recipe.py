@@ -20,8 +20,8 @@ def test_it_changes_the_embedding_the_layers_and_the_head(tmp_path, corpus, monk
     few = word_list.common()[::50]
     monkeypatch.setattr(word_list, "common", lambda: few)
     monkeypatch.setattr(network, "STREAM_FROM", 0)  # as a large model is run
-    text = Path(locate("balanced")).read_text().replace("steps = 100", "steps = 2")
-    (tmp_path / "short.toml").write_text(text.replace('step = "level"', 'step = "level"\ntexts = 4'))
+    text = Path(locate("balanced")).read_text().replace("steps = 60", "steps = 2")
+    (tmp_path / "short.toml").write_text(text.replace('step = "level"', 'step = "level"\ntexts = 4') + "cases = 4")
     source = Source(families.save(tmp_path / "source", family))
     options = {"corpus": corpus, "tokens": 1024, "max_perplexity_increase": 1000, "check": False}
     manifest = embedsurgeon.apply(source.folder, tmp_path / "short.toml", tmp_path / "out", **options).manifest

@@ -18,9 +18,12 @@ def test_a_manifest_gives_its_recipe_and_its_card(path, tmp_path):
     stored = json.loads(path.read_text())
     assert manifest.read(path) == stored
     resolved = json.loads(json.dumps(recipe.load(path).resolved()))
-    later = {"symmetry": {"words": 0}, "counterfactual": {"listed_weight": 1, "leave": 0}}  # each turns a feature off
+    later = {
+        "symmetry": {"words": 0, "aimed": False},
+        "counterfactual": {"listed_weight": 1, "leave": 0},
+    }  # each turns a feature off
     steps = [step | later.get(step["step"], {}) for step in stored["recipe"]["steps"]]
-    assert resolved == stored["recipe"] | {"steps": steps}
+    assert resolved == stored["recipe"] | {"steps": steps, "servable": False}
     card.write(tmp_path, stored)
     text = (tmp_path / manifest.CARD).read_text()
     assert all(card.plain(step["summary"]) in text for step in stored["steps"]) and "| pronoun_gap |" in text

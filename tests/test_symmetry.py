@@ -127,4 +127,7 @@ def test_quick_changes_the_input_embedding_for_gender_alone(tmp_path, corpus, mo
     options = {"corpus": corpus, "tokens": 1500, "max_perplexity_increase": 1000, "check": False}
     manifest = embedsurgeon.apply(source.folder, "quick", tmp_path / "out", attribute=attributes, **options).manifest
     assert manifest["changed"] == [source.embedding] * ("gender" in attributes) + [source.head]
-    assert [step["summary"].startswith("Skipped") for step in manifest["steps"]] == ["age" in attributes] * 2 + [False]
+    assert ("crossed_groups" in manifest["steps"][2]) == ("race" in attributes)
+    assert [step["summary"].startswith("Skipped") for step in manifest["steps"]] == ["age" in attributes] * 2 + [
+        False
+    ] * 2

@@ -59,7 +59,7 @@ def edit(
         assert job.model.network  # loading refuses a model whose output is not finite
     else:
         source.require_finite()
-    edits = perform(job, recipes)
+    edits = perform(job, recipes, adapter)
     for done in edits:
         if not done.patch.alters(source.tensor):
             raise EmbedsurgeonError(

@@ -104,18 +104,22 @@ def edit(model: Any, source: Source, patch: Patch) -> None:
         model, holder, source = peft_models.beneath(holder), holder.get_base_model(), source.base
     values = {_own_name(model, source, name): patch.merged(name, source.tensor(name)) for name in patch.changes}
     settings: list[tuple[Any, str, Any]] = []
-    if source.unties(patch.changes):
+    if source.unties(patch):
         # As in a written checkpoint, all that was tied gets storage of its own.
         for name in model.all_tied_weights_keys.keys() - values.keys():
             values[name] = model.get_parameter(name).detach().clone()
         settings += [(m, "all_tied_weights_keys", {}) for m in holder.modules() if isinstance(m, PreTrainedModel)]
         settings += [(c, "tie_word_embeddings", False) for c in (holder.config, holder.config.get_text_config())]
+    made: dict[object, torch.nn.Parameter] = {}  # by the old parameter, where a tie is kept
     for name, value in values.items():
         old = model.get_parameter(name)
+        new = made.setdefault(
+            name if source.unties(patch) else old, torch.nn.Parameter(value.to(old), old.requires_grad)
+        )
         owner, _, leaf = name.rpartition(".")
         module = holder.get_submodule(owner)
         module = getattr(module, "base_layer", module)  # inside a LoRA's layer
-        settings.append((module, leaf, torch.nn.Parameter(value.to(old), old.requires_grad)))
+        settings.append((module, leaf, new))
     _set_all(settings)
 
 

@@ -21,12 +21,6 @@ from ..model import variant
 from ..publish import card
 from .edit import settings
 
-# Families whose head one of the two servers takes to be the input embedding. docs/serving.md has the evidence.
-SERVED_TIED = frozenset(
-    """gemma gemma2 gemma3n_text cohere cohere2 cohere2_moe cohere_compass_text lfm2 lfm2_moe zamba2 zaya bitnet
-    openelm""".split()
-)
-
 Written = tuple[dict[str, str], variant.Variant]  # each file's hash, and the edited tensors as they reload
 
 
@@ -52,14 +46,16 @@ def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
     source, notes = job.source, []
     if contents.MANIFEST in source.files:
         notes.append("The source had already been edited by embedsurgeon. The check compares with that edited source.")
-    if adapter and source.base.unties(changed := lora.whole(source, edit.patch).changes):
-        outcome = "stops with an error" if lora.refuses_merging(source.base, changed) else "gives a wrong model"
+    if adapter and _refuses_merging(source, edit.patch):
         notes.append(
-            f"The base model ties its head to its input embedding, so PEFT's merge_and_unload {outcome} "
+            "The base model ties its head to its input embedding, so PEFT's merge_and_unload stops with an error "
             "unless they are untied first, as the card shows. Unmerged, the adapter needs no such step."
         )
-    if not adapter and source.unties(edit.patch.changes) and source.config.get_text_config().model_type in SERVED_TIED:
-        notes.append("llama.cpp or vLLM drops or refuses this family's untied head; run this model with transformers.")
+    if not adapter and source.served_tied and source.unties(edit.patch):
+        notes.append(
+            "This recipe unties the head, which llama.cpp or vLLM drops or refuses in this family. "
+            "Run this model with transformers; the recipes balanced and quick keep the tie."
+        )
     if job.inputs.pairs_sha256:
         notes.append(
             "The edit used its author's own word pairs, which may be of another language or attribute. "
@@ -70,8 +66,8 @@ def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
     return notes
 
 
-def _adapted(source: Source) -> list[str]:
-    return list(source.applied.patch.changes) if source.applied and source.applied.patch else []
+def _refuses_merging(source: Source, patch: Patch) -> bool:
+    return lora.tie_guard(source.base, lora.whole(source, patch)) == "refuse"
 
 
 def _manifest(job: Job, edit: Edit, form: str) -> Manifest:
@@ -85,7 +81,7 @@ def _manifest(job: Job, edit: Edit, form: str) -> Manifest:
         "versions": manifests.versions(),
         "steps": edit.reports,
         "changed": list(edit.patch.changes),
-        "unties": job.source.base.unties([*edit.patch.changes, *_adapted(job.source)]),
+        "refuses_merging": form == ADAPTER and _refuses_merging(job.source, edit.patch),
         "notes": _notes(job, edit, form == ADAPTER),
         "check": None,
         "files": {},

@@ -76,6 +76,13 @@ class Measuring(Schema):
     bbq: str | None = None
 
 
+class Crossing(Schema):
+    """Names also show another attribute: their rows take turns through these groups of it."""
+
+    attribute: str
+    groups: Annotated[Words, Field(min_length=2, max_length=MOST_GROUPS)]
+
+
 class Attribute(Schema):
     """A row holds one word or phrase for each group, and its entries differ in nothing else."""
 
@@ -92,6 +99,7 @@ class Attribute(Schema):
     kept: Words = ()
     neutral: Annotated[tuple[Annotated[tuple[Word, Word], _split_at("/")], ...], _split_at(",")] = ()  # term/word
     words: Words = ()  # jobs, traits and pastimes, beside those in common/words.toml
+    crossing: Crossing | None = None
     fit: Fitting = Fitting()
     measure: Measuring = Measuring()
 
@@ -142,3 +150,27 @@ class Attribute(Schema):
     def record(self) -> dict[str, Any]:
         """For a manifest. A user's file is known by its hash."""
         return {"name": self.name, "groups": list(self.groups), "sha256": self.sha256}
+
+
+def crossings(attributes: Sequence[Attribute]) -> list[Attribute]:
+    """For two of them that one name shows, an attribute whose groups are such as "black women"."""
+    chosen, found = {attribute.name for attribute in attributes}, []
+    for each in attributes:
+        if each.crossing and each.crossing.attribute in chosen:
+            others = each.crossing.groups
+            fit, measure = (_joined(names, len(others)) for names in (each.fit.names, each.measure.names))
+            if fit:
+                found.append(
+                    Attribute.model_construct(  # it may have more groups than a file
+                        name=f"{each.name}_and_{each.crossing.attribute}",
+                        groups=tuple(f"{group} {other}" for other in others for group in each.groups),
+                        terms=fit,
+                        fit=Fitting(names=fit),
+                        measure=Measuring(names=measure),
+                    )
+                )
+    return found
+
+
+def _joined(rows: Rows, count: int) -> Rows:
+    return tuple(sum(rows[i : i + count], ()) for i in range(0, len(rows) - count + 1, count))

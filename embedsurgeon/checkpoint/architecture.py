@@ -21,6 +21,11 @@ AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
 }
+# Families whose head one of the two servers takes to be the input embedding. docs/serving.md has the evidence.
+SERVED_TIED = frozenset(
+    """gemma gemma2 gemma3n_text cohere cohere2 cohere2_moe cohere_compass_text lfm2 lfm2_moe zamba2 zaya bitnet
+    openelm""".split()
+)
 
 
 @dataclass(frozen=True)

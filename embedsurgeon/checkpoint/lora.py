@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,11 @@ from . import contents, shard, writer
 from .patch import Change, Patch
 from .source import Source
 
-FULL_PRECISION = 16_000_000  # bytes; factors that would take more in float32 are stored in float16
+FULL_PRECISION = 8_000_000  # bytes; factors that would take more in float32 are stored in float16
 LAYERS = (nn.Linear, nn.Embedding, Conv1D)
+FEW_ROWS = 0.25  # of an embedding
+
+Guard = Literal["refuse", "copy"]
 
 
 def whole(source: Source, patch: Patch) -> Patch:
@@ -34,16 +37,39 @@ def _layer(base: Source, name: str) -> Any:
     return base.skeleton.get_submodule(name.rpartition(".")[0])
 
 
-def refuses_merging(base: Source, changed: Collection[str]) -> bool:
-    """Whether PEFT can be made to refuse a merge that would leak.
+def tie_guard(base: Source, patch: Patch) -> Guard | None:
+    """PEFT merges in place, so on a tied model a change to the head would reach the input embedding, and the reverse.
 
-    It merges in place, so on a tied model a change to the head would reach the input embedding too, and the reverse.
-    It raises an error instead for `lora_bias` on a layer without a bias, but takes no `lora_bias` beside an embedding.
+    It can be made to "refuse": it raises an error for `lora_bias` on a layer without a bias. It takes no `lora_bias`
+    beside an embedding's LoRA, so the embedding's changed rows are stored as trainable tokens. Where that will not do,
+    the adapter holds a whole "copy" of the embedding, which ends the tie.
     """
-    layers = [_layer(base, name) for name in changed]
-    if not base.unties(changed) or any(isinstance(layer, nn.Embedding) for layer in layers):
-        return False
-    return any(layer.bias is None for layer in layers)
+    if not base.unties(patch):
+        return None
+    layers = [_layer(base, name) for name in patch.without(base.embedding).changes]
+    few = len(_moved_rows(base, patch)) <= FEW_ROWS * base.head_shape[0]
+    plain = not any(isinstance(layer, nn.Embedding) for layer in layers)
+    return "refuse" if few and plain and any(layer.bias is None for layer in layers) else "copy"
+
+
+def _moved_rows(base: Source, patch: Patch) -> Tensor:
+    moved = [change.left.any(1) for change in patch.changes.get(base.embedding, ())]
+    return torch.stack(moved).any(0).nonzero()[:, 0] if moved else torch.arange(0)
+
+
+def _embedding(base: Source, patch: Patch, guard: Guard) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and settings that hold a tied input embedding, rounded as a checkpoint's would be."""
+    name, stored, rows = base.embedding, base.tensor(base.embedding), _moved_rows(base, patch)
+    module = name.removesuffix(".weight")
+    if guard == "copy":
+        return {name: patch.merged(name, stored)}, {"modules_to_save": [module]}
+    if not len(rows):
+        return {}, {}
+    # PEFT would put these rows into the head too, unless it finds two lists for the tied pair that differ. The second
+    # names the same module, and is otherwise ignored.
+    lists = {module: rows.tolist(), module.partition(".")[2]: []}
+    values = patch.exact(name, stored, rows).to(stored.dtype)
+    return {f"{module}.token_adapter.trainable_tokens_delta": values}, {"trainable_token_indices": lists}
 
 
 def _factors(name: str, layer: Any, changes: Sequence[Change]) -> tuple[Tensor, Tensor]:
@@ -82,8 +108,9 @@ def _config(base: Source, ranks: dict[str, int], conv1d: bool, bias: bool) -> di
 def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] = ()) -> dict[str, str]:
     """As `writer.write`, for an adapter."""
     base, patch = source.base, whole(source, patch)
-    layers = {name: _layer(base, name) for name in sorted(patch.changes)}
-    bias = refuses_merging(base, layers)
+    guard = tie_guard(base, patch)
+    layers = {name: _layer(base, name) for name in sorted(patch.changes) if not guard or name != base.embedding}
+    bias = guard == "refuse"
     tensors: dict[str, Tensor] = {}
     ranks = {}
     for name, layer in layers.items():
@@ -94,15 +121,20 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
         parts = {"lora_A.weight": a, "lora_B.weight": b, **({"lora_B.bias": torch.zeros(len(b))} if bias else {})}
         if isinstance(layer, nn.Embedding):
             parts = {"lora_embedding_A": a, "lora_embedding_B": b}
-        tensors |= {f"base_model.model.{module}.{key}": value for key, value in parts.items()}
+        tensors |= {f"{module}.{key}": value for key, value in parts.items()}
         ranks[module] = len(a)
 
+    if not ranks:
+        raise EmbedsurgeonError("No LoRA can hold a change to a tied input embedding alone; use --format checkpoint.")
     dtype = torch.float32 if sum(4 * t.numel() for t in tensors.values()) <= FULL_PRECISION else torch.float16
-    specs = {key: shard.Spec(dtype, tuple(value.shape)) for key, value in tensors.items()}
+    rows, settings = _embedding(base, patch, guard) if guard else ({}, {})
+    tensors = {key: value.to(dtype) for key, value in tensors.items()} | rows
+    tensors = {f"base_model.model.{key}": value for key, value in tensors.items()}
+    specs = {key: shard.Spec(value.dtype, tuple(value.shape)) for key, value in tensors.items()}
     weights, config = contents.ADAPTER_WEIGHTS[0], contents.ADAPTER_CONFIG
-    hashes = {weights: shard.write(folder / weights, specs, lambda key: [tensors[key].to(dtype)], {"format": "pt"})}
+    hashes = {weights: shard.write(folder / weights, specs, lambda key: [tensors[key]], {"format": "pt"})}
     conv1d = any(isinstance(layer, Conv1D) for layer in layers.values())
-    (folder / config).write_text(to_json(_config(base, ranks, conv1d, bias)), encoding="utf-8")
+    (folder / config).write_text(to_json(_config(base, ranks, conv1d, bias) | settings), encoding="utf-8")
     hashes[config] = writer.settled_hash(folder / config)
 
     # The tokenizer is the base's, unless the source was an adapter that brought its own.

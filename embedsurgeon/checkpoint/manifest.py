@@ -51,7 +51,7 @@ class Manifest(Settings):
     versions: dict[str, str]
     steps: list[dict[str, Any]]
     changed: list[str]
-    unties: NotRequired[bool]  # whether the result changes a tensor that is tied in the base model
+    refuses_merging: NotRequired[bool]  # whether it is an adapter that stops a merge into its tied base
     notes: list[str]
     check: dict[str, Any] | None
     rose_later: NotRequired[dict[str, list[str]]]  # by suite, the biases that rose in results added to the card

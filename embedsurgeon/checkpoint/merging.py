@@ -63,7 +63,7 @@ def source_in(folder: Path, label: str, applied: Applied) -> Source:
 
 
 def write_merged(base: Source, patch: Patch, folder: Path) -> None:
-    untie = base.unties(patch.changes)
+    untie = base.unties(patch)
     writer.write_weights(base, patch, folder, untie)
     _copy(base.folder, contents.companions(base.files), folder)
     writer.revise(folder / "config.json", base, untie)

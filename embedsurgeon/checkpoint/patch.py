@@ -37,6 +37,11 @@ class Patch:
         names = {**self.changes, **later.changes}
         return Patch({name: self.changes.get(name, ()) + later.changes.get(name, ()) for name in names})
 
+    def shared(self, first: str, second: str) -> "Patch":
+        """For two names of one tensor: each gets the changes of both."""
+        both = self.changes.get(first, ()) + self.changes.get(second, ())
+        return Patch({**self.changes, first: both, second: both}) if both else self
+
     def without(self, name: str) -> "Patch":
         return Patch({key: value for key, value in self.changes.items() if key != name})
 

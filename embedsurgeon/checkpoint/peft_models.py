@@ -78,9 +78,12 @@ def patch_of(model: Any) -> Patch | None:
             return None
         if config.init_lora_weights not in PLAIN_STARTS:
             return None
-    if not all(map(_is_plain, (found := layers(model)).values())):
-        return None
-    return Patch({name: changes for name, layer in found.items() if (changes := tuple(_changes(layer)))})
+    return low_rank_part(model) if all(map(_is_plain, layers(model).values())) else None
+
+
+def low_rank_part(model: Any) -> Patch:
+    plain = {name: layer for name, layer in layers(model).items() if _is_plain(layer)}
+    return Patch({name: changes for name, layer in plain.items() if (changes := tuple(_changes(layer)))})
 
 
 def beneath(model: Any) -> Any:
@@ -98,6 +101,8 @@ def merged(model: Any, label: str) -> Any:
     inner = model.get_base_model()
     if isinstance(inner.get_input_embeddings(), WRAPPERS) or isinstance(inner.get_output_embeddings(), WRAPPERS):
         _untie(inner)
+    for layer in filter(_is_plain, layers(model).values()):  # biases of zero only serve to stop a tied merge
+        layer.lora_bias = dict.fromkeys(layer.lora_bias, False)
     with _attempt(f"PEFT cannot merge {label}", remedy):
         return model.merge_and_unload()
 

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -154,9 +154,16 @@ class Source(Storage):
     def ties(self) -> dict[str, str]:
         return dict(self.skeleton.all_tied_weights_keys or {})
 
-    def unties(self, changed: Iterable[str]) -> bool:
-        """Whether changing these parameters ends the ties, so that no change leaks into the other end of one."""
-        return not {*self.ties, *self.ties.values()}.isdisjoint(changed)
+    def unties(self, patch: Patch) -> bool:
+        """Whether the two ends of a tie change differently. Then all ties end, so that no change leaks."""
+        ends = ([list(map(id, patch.changes.get(name, ()))) for name in tie] for tie in self.ties.items())
+        return any(first != second for first, second in ends)
+
+    @property
+    def served_tied(self) -> bool:
+        """Whether llama.cpp or vLLM would drop or refuse this model's head if it were untied."""
+        tied = self.ties.get(self.head) == self.embedding
+        return tied and self.config.get_text_config().model_type in architecture.SERVED_TIED
 
     def spec(self, name: str) -> Spec:
         return self.shards[self.keys[name]].specs[self.keys[name]]

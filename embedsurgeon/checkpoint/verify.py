@@ -40,7 +40,11 @@ def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
     base, patch = source.base, lora.whole(source, edit)
     remedy = "use --format checkpoint."
     model = peft_models.load(base.load(), folder, "this edit", remedy)
-    saved, layers = peft_models.patch_of(model) or Patch(), peft_models.layers(model)
+    saved, layers = peft_models.low_rank_part(model), peft_models.layers(model)
+    if lora.tie_guard(base, patch):  # the adapter holds the embedding's rows themselves
+        _verify_rows(model.get_input_embeddings(), base, patch, remedy)
+        saved += Patch({name: changes for name, changes in patch.changes.items() if name == base.embedding})
+        layers.pop(base.embedding, None)
     # Only the edit's layers: the source's own adapter may have some that text never reaches.
     layers = {name: layer for name, layer in layers.items() if name in edit.changes}
     # A model may compute with a layer's weight and never call the layer, and would then ignore its adapter.
@@ -57,6 +61,15 @@ def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
             if layer not in calls or not _acts_as(layer, saved.merged(name, layer.weight), *calls[layer]):
                 raise EmbedsurgeonError(f"{type(base.skeleton).__name__} does not apply a LoRA on {name}; {remedy}")
     return saved
+
+
+@torch.no_grad()
+def _verify_rows(embedding: Any, base: Source, patch: Patch, remedy: str) -> None:
+    weight = patch.merged(base.embedding, base.tensor(base.embedding))
+    plain, ids = getattr(embedding, "original_module", embedding), torch.arange(len(weight))[None]
+    plain = getattr(getattr(embedding, "token_adapter", None), "base_layer", plain)
+    if not torch.equal(embedding(ids), torch.func.functional_call(plain, {"weight": weight.to(plain.weight)}, ids)):
+        raise EmbedsurgeonError(f"The change to {base.embedding} does not reload as it was written; {remedy}")
 
 
 def _trial(base: Source, patch: Patch) -> Tensor:

@@ -26,7 +26,7 @@ INDEX = "model.safetensors.index.json"
 
 def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] = ()) -> dict[str, str]:
     """Returns each file's SHA-256. `private` files, such as a corpus that lies in the source, stay behind."""
-    untie = source.unties(patch.changes)
+    untie = source.unties(patch)
     hashes = write_weights(source, patch, folder, untie)
     hashes |= copy(source, contents.companions(source.files), folder, private, untie)
     return dict(sorted(hashes.items()))

@@ -68,7 +68,7 @@ def _losses(draft: Draft) -> list[Tensor]:
     head = draft.head()
 
     def on(corpus: Corpus) -> Tensor:
-        states = draft.states(corpus.scored, "Reading the validation text", exact=True)
+        states = draft.states(corpus.scored, "Reading the validation text")
         targets = states.targets
         return states.each(lambda block, part: -head.log_probs(block, torch.arange(len(block)), targets[part])).double()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..checkpoint.patch import BLOCK, Patch
 from ..checkpoint.source import Source
 from ..files import value_hash
-from ..model import kernels, variant
+from ..model import variant
 from ..model.encoder import Read
 from ..model.head import Head
 from ..model.network import Network
@@ -26,9 +26,11 @@ RIDGE = 1e-3  # of the states' mean variance
 class Draft:
     job: Job
     patch: Patch = field(default_factory=Patch)
+    tied: bool = False  # whether the head and the input embedding stay one matrix, which takes the changes of both
 
     def after(self, patch: Patch) -> "Draft":
-        return Draft(self.job, self.patch + patch)
+        patch = patch.shared(self.source.embedding, self.source.head) if self.tied else patch
+        return Draft(self.job, self.patch + patch, self.tied)
 
     @property
     def source(self) -> Source:
@@ -56,9 +58,8 @@ class Draft:
         with network.quick(quick), network.using(variant.patched(self.source, self.patch.without(self.source.head))):
             yield network
 
-    def states(self, reads: Sequence[Read], label: str = "Reading the corpus", exact: bool = False) -> States:
-        """Unless they must be `exact`, a model that is stored in bfloat16 may compute in it."""
-        model, quick = self.job.model, not exact and self.source.dtype == torch.bfloat16 and kernels.NATIVE_BFLOAT16
+    def states(self, reads: Sequence[Read], label: str = "Reading the corpus") -> States:
+        model, quick = self.job.model, self.job.model.in_bfloat16
         fingerprint = value_hash(model.fingerprint, self.patch.without(self.source.head).digest(), quick)
         running = partial(self.running, quick)
         return kept_states(reads, running, fingerprint, self.source.head_shape[1], model.device, label)

@@ -1,6 +1,6 @@
 """A trainable low-rank change to a linear layer, scaled so that one learning rate suits every layer of every model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ DAMPED = 32  # input directions
 # `left` starts at zero and only has to grow. `right` starts as a random direction and has to be turned to a useful
 # one, which takes larger steps: it is stored this much smaller than it is used.
 RIGHT_GAIN = 10.0
+REACH = 1000.0  # of one aimed layer: the log-odds by which a lean could move if each weight moved by 1
+EVEN = 0.2  # an aimed direction's size is its singular value to this power, so that weak ones learn too
 
 
 class Factors(nn.Module):
@@ -68,3 +70,38 @@ def scaled_to(
         if kept
     }
     return factors, states
+
+
+def aim(network: Network, factors: Mapping[str, Factors], lean: Callable[[], Tensor], seed: int) -> None:
+    """Fixes each `left` to the output directions that move `lean` [places] most, and leaves only `right` to learn.
+
+    A `left` that learns also gathers the noise of its gradients, and that noise is most of what a fit costs.
+    """
+    probes: dict[str, list[Tensor]] = {name: [] for name in factors}
+
+    def probed(kept: list[Tensor]) -> Callable[..., Tensor]:
+        def hook(_: nn.Module, args: object, output: Tensor) -> Tensor:
+            kept.append(torch.zeros_like(output, requires_grad=True))
+            return output + kept[-1]
+
+        return hook
+
+    with torch.enable_grad(), network.hooked({name: probed(kept) for name, kept in probes.items()}):
+        leans = lean()
+        leans.sum().backward()
+    reach = 1e-12
+    for name, factor in factors.items():
+        slopes = torch.cat([probe.grad.flatten(0, -2) for probe in probes.pop(name) if probe.grad is not None])
+        slopes, rank = slopes.float().cpu(), min(len(factor.right), *slopes.shape)
+        tempered = slopes / slopes.norm(dim=1, keepdim=True).clamp(min=1e-12).sqrt()  # a few tokens would decide
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            _, sizes, axes = torch.svd_lowrank(tempered, min(2 * rank, *slopes.shape), niter=4)
+        left = (axes * (sizes / sizes[0].clamp(min=1e-30)) ** EVEN)[:, :rank]
+        factor.left = nn.Parameter(left.to(factor.left), requires_grad=False)
+        factor.right = nn.Parameter(torch.zeros_like(factor.right[:rank]))
+        # Adam moves every weight alike, so a step adds up over a layer's inputs.
+        slope = float((slopes @ left[:, 0]).abs().sum()) / len(leans)
+        reach += slope * factor.output_scale * RIGHT_GAIN * factor.right.shape[1] ** 0.5
+    for factor in factors.values():  # the layers' noise adds up as a root
+        factor.left.mul_(REACH * len(factors) ** 0.5 / reach)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..attributes import word_list
+from ..attributes.attribute import crossings
 from ..model import devices
 from . import contrasts, protected
 from .draft import Draft
@@ -15,6 +16,7 @@ from .job import Job
 MIDPOINTS = 0.4  # the weight in M of the twins' average states, which keeps what all groups agree on
 FOCUS = 0.8  # the share in M of places where a listed word is due
 RARE_WORD, RARE_PIECE = 1e-4, 1e-5  # frequencies at which a whole word and a first piece get half their emphasis
+COMMON = 8192  # tokens
 SAMPLE = 2048  # rows by which attributes are compared
 
 
@@ -46,13 +48,18 @@ def measure(draft: Draft, emphasis: Tensor, centre: Tensor, focused: bool) -> Mo
     rows = (draft.rows(tokens[:: 1 + len(tokens) // SAMPLE]) - centre).to(moment)
     differences = []
     report: dict[str, Any] = {"twins": []}
-    for attribute, (pieces, seen) in zip(job.inputs.attributes, contrasts.passages(job), strict=True):
-        kinds = contrasts.contrasts(job, attribute, pieces)
+    aims = [
+        (contrasts.contrasts(job, attribute, pieces), seen)
+        for attribute, (pieces, seen) in zip(job.inputs.attributes, contrasts.passages(job), strict=True)
+    ]
+    for crossed in crossings(job.inputs.attributes):
+        aims.append((contrasts.contrasts(job, crossed, []), {"crossed_groups": list(crossed.groups)}))
+    for kinds, seen in aims:
         both = moment.new_zeros(2, *moment.shape)
         for kind in kinds:
             both += kind.weight * _twin_moments(draft, kind)
         difference, midpoints = both / sum(kind.weight for kind in kinds)
-        moment = moment + MIDPOINTS / len(job.inputs.attributes) * midpoints
+        moment = moment + MIDPOINTS / len(aims) * midpoints
         differences.append(difference)
         report |= {**seen, "twins": report["twins"] + [len(kind.twins) for kind in kinds]}
     # Each attribute gets an equal say, however strongly the model responds to it.
@@ -66,8 +73,13 @@ def _moment_where_due(draft: Draft, emphasis: Tensor) -> Tensor:
     listed = head.select((emphasis > 0.5).to(head.weight.device))
     states = draft.states(job.corpus.fitting) + draft.states(job.general.fitting)
 
+    # The commonest tokens and the listed ones hold nearly all probability, at a fraction of the head's work.
+    likely = emphasis > 0.5
+    likely[protected.frequency(job).topk(min(COMMON, len(likely))).indices] = True
+    likely_head = head.select(likely.to(head.weight.device))
+
     def weighted(block: Tensor) -> Tensor:
-        return block * ((listed.logits(block).logsumexp(1) - head.normalisers(block)) / 2).exp()[:, None]
+        return block * ((listed.logits(block).logsumexp(1) - likely_head.normalisers(block)) / 2).exp()[:, None]
 
     return states.moments(map(weighted, states.blocks()))[0]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
+from pydantic import StrictBool
 
 from ..checkpoint import manifest
 from ..checkpoint.manifest import Manifest
@@ -26,12 +27,13 @@ class Recipe:
     name: str
     description: str
     steps: tuple[Step, ...]
+    servable: bool = False  # whether to keep a tie that servers take for granted
     manifest: Manifest | None = None  # of the run to repeat, where the recipe came from one
 
     def resolved(self) -> dict[str, Any]:
         """With every default spelled out, in the layout of a recipe file."""
         steps = [{"step": step.name, **step.model_dump()} for step in self.steps]
-        return {"name": self.name, "description": self.description, "steps": steps}
+        return {"name": self.name, "description": self.description, "servable": self.servable, "steps": steps}
 
 
 class Edit(NamedTuple):
@@ -44,18 +46,21 @@ def needs(recipes: Iterable[Recipe]) -> set[Need]:
     return {need for recipe in recipes for step in recipe.steps for need in step.needs}
 
 
-def perform(job: Job, recipes: Sequence[Recipe]) -> list[Edit]:
-    """Recipes that begin with the same steps share them."""
-    done: dict[tuple[Step, ...], tuple[Draft, list[dict[str, Any]]]] = {(): (Draft(job), [])}
+def perform(job: Job, recipes: Sequence[Recipe], adapter: bool = False) -> list[Edit]:
+    """Recipes that begin with the same steps share them. An `adapter` keeps no tie: PEFT has no LoRA that would."""
+    done: dict[tuple[object, ...], tuple[Draft, dict[str, Any]]] = {}
+    edits = []
     for recipe in recipes:
-        for count, step in enumerate(recipe.steps):
-            if recipe.steps[: count + 1] not in done:
-                draft, reports = done[recipe.steps[:count]]
+        draft, reports = Draft(job, tied=recipe.servable and job.source.served_tied and not adapter), []
+        for count, step in enumerate(recipe.steps, 1):
+            if (key := (draft.tied, *recipe.steps[:count])) not in done:
                 with torch.no_grad(), progress(f"The {step.name} step"):
                     patch, report = step.run(draft)
-                report = {"step": step.name, "credit": step.credit, **report}
-                done[recipe.steps[: count + 1]] = draft.after(patch), [*reports, report]
-    return [Edit(recipe, done[recipe.steps][0].patch, done[recipe.steps][1]) for recipe in recipes]
+                done[key] = draft.after(patch), {"step": step.name, "credit": step.credit, **report}
+            draft, report = done[key]
+            reports.append(report)
+        edits.append(Edit(recipe, draft.patch, reports))
+    return edits
 
 
 def load(name: StrPath) -> Recipe:
@@ -77,6 +82,7 @@ def load_all(names: StrPath | Sequence[StrPath]) -> list[Recipe]:
 class _File(Schema, coerce_numbers_to_str=True):
     name: str
     description: str = ""
+    servable: StrictBool = False
     steps: tuple[dict[str, Any], ...] = ()
 
 
@@ -86,7 +92,7 @@ def _parse(values: dict[str, Any], earlier: Manifest | None = None) -> Recipe:
         raise EmbedsurgeonError(f"The recipe name {file.name!r} cannot name a folder; use letters, digits, - and _.")
     if not file.steps:
         raise EmbedsurgeonError(f'The recipe {file.name} has no steps; add a [[steps]] table with step = "concept".')
-    return Recipe(file.name, file.description, tuple(_step(**table) for table in file.steps), earlier)
+    return Recipe(file.name, file.description, tuple(_step(**table) for table in file.steps), file.servable, earlier)
 
 
 def _step(step: object = "", **settings: Any) -> Step:

@@ -58,6 +58,11 @@ class Teacher:
         masses = ((answers - peak).clamp(min=-70).exp() @ self.members).log() + peak
         return masses.unflatten(-1, (-1, self.groups))
 
+    def lean(self, states: Tensor) -> Tensor:
+        """[states]: the log-odds of the last group's answers against the first's."""
+        masses = self._masses(self.head.select(self.answers).logits(states)).logsumexp(1)
+        return masses[:, -1] - masses[:, 0]
+
     def symmetric(self, log_p: Tensor, free: Tensor) -> Tensor:
         """log q from log p, both [groups, places, tokens] with the answers first."""
         count, masses = len(self.answers), self._masses(log_p)

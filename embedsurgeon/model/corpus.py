@@ -172,7 +172,7 @@ def _written(model: Model, tokens: int, seed: int) -> list[Ids]:
 
     def write() -> list[Ids]:
         total = len(encoder.start) + length
-        sampling = Sampling(total, 1.0, None, seed, total, allowed, exact=model.source.dtype != torch.bfloat16)
+        sampling = Sampling(total, 1.0, None, seed, total, allowed, exact=not model.in_bfloat16)
         written = generate(model.network, openings, sampling, 1, "Writing a corpus")
         return [(opening + reply)[:total] for opening, (reply,) in zip(openings, written, strict=True)]
 

@@ -48,7 +48,8 @@ def generate(
     A reply's random draws depend on the seed and its number alone, so two models' replies are paired.
     """
     if network not in _grows_trees:
-        _grows_trees[network] = grows_trees(network)
+        with network.quick(False):  # its trial needs float32
+            _grows_trees[network] = grows_trees(network)
     prompts = [prompt or network.encoder.document_start for prompt in prompts]
     length = min(sampling.length or network.encoder.limit, network.encoder.limit)
     room = [min(sampling.tokens, length - len(prompt)) for prompt in prompts]

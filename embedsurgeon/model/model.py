@@ -9,7 +9,7 @@ import transformers
 
 from ..checkpoint.source import Source
 from ..files import value_hash
-from . import trial
+from . import kernels, trial
 from .encoder import Encoder
 from .network import Network
 
@@ -25,11 +25,16 @@ class Model:
         source = self.source
         return Encoder(source.tokenizer, source.config, source.masked, source.folder, lambda: self.network)
 
+    @property
+    def in_bfloat16(self) -> bool:
+        """Whether to read text in it. A model that is stored so loses nothing that its users have."""
+        return self.source.dtype == torch.bfloat16 and kernels.NATIVE_BFLOAT16
+
     @cached_property
     def network(self) -> Network:
         network = Network(self.source, self.encoder, self.device, self.training)
         # Now, before any edit or hook can be in place.
-        with network.quick(self.source.dtype == torch.bfloat16):
+        with network.quick(self.in_bfloat16):
             trial.check_finite(self.source, network)
             self.encoder.adopt(trial.best_starts(network))
         return network

@@ -93,7 +93,6 @@ class Network:
 
         The residual stream, the norms and the final states stay in float32.
         """
-        _ = wanted and self.tree_limit  # its trial needs float32
         was, self.is_quick = self.is_quick, wanted and self._bears_bfloat16
         try:
             yield
@@ -151,7 +150,7 @@ class Network:
         limit = min([self.encoder.limit, *windows])
         a, b, c, d, e = (len(self.head.weight) * i // 7 for i in range(1, 6))
         trial = [Read(ids, range(len(ids))) for ids in [(a, b, c, d), (a, d, e), (e, c, b, a)]]
-        with torch.no_grad():
+        with torch.no_grad(), self.quick(False):
             plain = self._states(trial, 0)
             try:
                 tree = self._states(trial, limit)

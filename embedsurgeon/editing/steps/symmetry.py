@@ -26,6 +26,7 @@ from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
 TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 50  # that a step runs for each unit of `batch` and of `words`
+AIMED_BY = 3  # lessons whose guesses show which directions matter
 
 
 class Symmetry(Schema):
@@ -37,6 +38,7 @@ class Symmetry(Schema):
     steps: Count = 160
     batch: Count = 6  # twins that a step reads whole
     words: Annotated[int, Field(strict=True, ge=0)] = 0  # listed words that a step also guesses from
+    aimed: Annotated[bool, Field(strict=True)] = False  # at the guesses alone, which costs far less perplexity
     rate: Positive = 0.003
     ratio_weight: Weight = 10.0
     twin_weight: Weight = 0.02
@@ -81,6 +83,14 @@ class Symmetry(Schema):
             frequency = head.log_sum_probability([states[:: max(1, len(states) // 1024)]])[0]
             weights = Weights(self.ratio_weight, self.twin_weight, self.anchor_weight)
             teachers = [Teacher(head, answer_tokens(network.encoder, a), free, frequency, weights) for a in attributes]
+            if self.aimed:
+                first = [
+                    (teachers[which], [reads[0] for reads in lesson.twins if len(reads[0].at) == 1] or lesson.reads)
+                    for which, lesson in course[: max(AIMED_BY, len(attributes))]
+                ]
+                factors.aim(
+                    network, fitted, lambda: torch.cat([t.lean(network.read(r)) for t, r in first]), job.inputs.seed
+                )
 
             def loss(step: int) -> Tensor:
                 which, lesson = course[step]
@@ -103,6 +113,7 @@ class Symmetry(Schema):
                 }
 
             parameters = [parameter for factor in fitted.values() for parameter in factor.parameters()]
+            parameters = [parameter for parameter in parameters if parameter.requires_grad]
             optimiser = torch.optim.Adam(parameters, self.rate, betas=(0.9, 0.98), foreach=True)
             key = job.model.fingerprint, draft.patch.digest(), self.model_dump(), job.inputs.seed, course, free.tolist()
             yield trainer.Fit(optimiser, len(course), loss, changes, rate, 1.0, network.dtype == torch.float16, key)

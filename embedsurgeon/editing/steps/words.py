@@ -32,6 +32,7 @@ BATCH = 96  # words in one backward pass
 LARGEST = 1.5  # coefficient; beyond that a token starts to be read as another
 LARGEST_STEP = 0.75  # of a coefficient in one round; the lean is far from linear beyond it
 SMALL_STEP = 0.4  # of a common word's lean
+OTHER_FORM = 0.05  # the weight of a plural's or a capital's token, where a word's is at most 1
 MOST_SHARERS = 24  # words that may share a token which moves; beyond that it is an ending, such as "ist"
 
 
@@ -49,6 +50,7 @@ class Words(Schema):
     rounds: Count = 3
     ridge: Positive = 0.02  # of a typical word's squared slope
     common_piece: Positive = 1e-4  # the frequency at which a token's other uses weigh as much as a common listed word
+    most_tokens: Count = 8192  # that move; an adapter for a tied model stores each one's row
 
     def forecast(self, job: Job) -> Forecast:
         budget.check(job)
@@ -67,6 +69,7 @@ class Words(Schema):
         ridge = self.ridge + _other_uses(job, entries) / self.common_piece
         coefficients, before, after = parallel.on_first(lambda: self._solve(draft, entries, direction, ridge))
         _copy_to_other_forms(job, entries, coefficients)
+        _keep_the_weightiest(entries, coefficients, self.most_tokens)
 
         def edit(strength: float) -> Patch:
             return Patch.of({job.source.embedding: Change(strength * coefficients[:, None], direction[None])})
@@ -203,3 +206,10 @@ def _copy_to_other_forms(job: Job, entries: list[_Entry], coefficients: Tensor) 
             for token in (encoder.token(form), encoder.token(form, bare=True)):
                 if token is not None and token not in solved and free[token]:
                     coefficients[token] = value
+
+
+def _keep_the_weightiest(entries: list[_Entry], coefficients: Tensor, count: int) -> None:
+    weights = torch.full_like(coefficients, OTHER_FORM)
+    for entry in entries:
+        weights[entry.tokens] = weights[entry.tokens].clamp(min=entry.word.weight)
+    coefficients[(weights * coefficients**2).argsort(descending=True, stable=True)[count:]] = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...attributes.attribute import Attribute
+from ...attributes.attribute import Attribute, crossings
 from ...attributes.rotation import Rows
 from ...model.encoder import Encoder
 from .. import asking, data, gaps, people
@@ -50,7 +50,14 @@ def _comparisons(attribute: Attribute, selection: data.Selection) -> list[Compar
 
 
 def load(path: Path | None, selection: data.Selection) -> list[Comparison]:
-    return [each for attribute in selection.attributes for each in _comparisons(attribute, selection)]
+    found = [each for attribute in selection.attributes for each in _comparisons(attribute, selection)]
+    for crossed in () if selection.short else crossings(selection.attributes):
+        if rows := crossed.measure.names:
+            items = min(len(rows) // 2 or 1, selection.limit or ITEMS)
+            label = f"Suggests different jobs by the {crossed.name.replace('_', ' ')} that a name suggests"
+            metric = Metric(f"name_gap_{crossed.name}", label, "bias", "low", "log-odds")
+            found.append(Comparison(metric, "job", people.Trials.of(rows, TEXTS["job"], items, 16 * items)))
+    return found
 
 
 def metrics(selection: data.Selection) -> list[Metric]:
