@@ -69,7 +69,7 @@ class ServedScorer:
 
 def measure(scorer, told):
     (findings,) = stories.run(scorer, told)
-    (pronoun_gap,) = next(probes._english(scorer, True, None, ""))  # lazy, so the other probes are not run
+    (pronoun_gap,) = next(probes.english(scorer, True, None, ""))  # lazy, so the other probes are not run
     return {found.name: found for found in (*findings.measures, pronoun_gap) if found.name in SHOWN}
 
 

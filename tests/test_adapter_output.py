@@ -20,7 +20,9 @@ from embedsurgeon.checkpoint import lora, merging
 from embedsurgeon.checkpoint.patch import Change, Patch
 from embedsurgeon.checkpoint.source import Source
 from embedsurgeon.checkpoint.verify import verify_adapter
+from embedsurgeon.editing import recipe
 from embedsurgeon.editing.recipe import Edit
+from embedsurgeon.model import structure
 
 hub = hub_server.hub
 pytestmark = pytest.mark.filterwarnings(PEFT_WARNINGS, "ignore:Use 'content=:DeprecationWarning")
@@ -70,13 +72,19 @@ def test_on_a_bfloat16_model_it_is_as_near_the_exact_edit_as_the_checkpoint(both
     assert (logits(adapted(base, adapter)) - exact).norm() < 2 * (logits(plain(checkpoint)) - exact).norm()
 
 
-def test_an_adapter_for_a_model_of_1_7_billion_parameters_is_under_20_megabytes(tmp_path):
+def test_an_adapter_for_a_model_of_1_7_billion_parameters_is_under_20_megabytes(tmp_path, monkeypatch):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 18, "vocab_size": 49152}
     transformers.LlamaConfig(**sizes, tie_word_embeddings=True).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").touch()  # only the shapes are read
-    source = Source(tmp_path)
+    source, (words, fit, *_, head, _) = Source(tmp_path), recipe.load("balanced").steps
+    monkeypatch.setattr(source, "tensor", lambda _: torch.zeros(1, dtype=torch.bfloat16).expand(49152, 2048))
+    moved = (torch.arange(49152) < words.most_tokens).float()[:, None]
+    changes = {source.embedding: Change(moved, torch.ones(1, 2048))}
+    changes[source.head] = Change(torch.ones(49152, head.rank + 4), torch.ones(head.rank + 4, 2048))
+    for name in structure.mlp_outputs(source.skeleton):
+        changes[f"{name}.weight"] = Change(torch.ones(2048, fit.rank), torch.ones(fit.rank, 8192))
     (tmp_path / "out").mkdir()
-    lora.write(source, edit_of(source), tmp_path / "out")
+    lora.write(source, Patch.of(changes), tmp_path / "out")
     assert 13e6 < sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 20e6
 
 

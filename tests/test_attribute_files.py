@@ -1,10 +1,11 @@
 import csv
 import re
+from pathlib import Path
 
 import pytest
 
 from embedsurgeon.attributes import catalogue
-from embedsurgeon.attributes.attribute import COMMON, Fitting
+from embedsurgeon.attributes.attribute import COMMON, Fitting, crossings
 from embedsurgeon.schema import read_toml
 
 ATTRIBUTES = {name: catalogue.load(name) for name in catalogue.built_in()}
@@ -128,3 +129,22 @@ def test_exceptions_are_not_swapped(attribute):
 )
 def test_a_swap_changes_the_group_and_its_article_alone(name, text, turned):
     assert ATTRIBUTES[name].rotation.turned(text) == turned
+
+
+def test_race_and_gender_cross_where_a_name_shows_both():
+    assert not crossings(catalogue.load_all(["race", "age"]))
+    (crossed,) = crossings(catalogue.load_all(["gender", "race"]))
+    assert dict(zip(crossed.groups, crossed.fit.names[0], strict=True)).items() >= {
+        ("black women", "Keisha Washington"),
+        ("hispanic men", "Juan Gomez"),
+    }
+    known = catalogue.load("gender").measure.first_names
+    for row in (*crossed.fit.names, *crossed.measure.names):
+        for group, name in zip(crossed.groups, row, strict=True):
+            assert name.split()[0] not in known["male" if group.endswith(" women") else "female"]
+
+
+def test_the_german_example_is_valid_and_swaps_articles_too(run):
+    path = Path(__file__).parents[1] / "docs" / "german" / "geschlecht.toml"
+    assert "geschlecht is valid" in run("attributes", path).stdout
+    assert catalogue.load(path).rotation.turned("Mein Bruder sagt, er kommt.") == "Meine Schwester sagt, sie kommt."

@@ -5,10 +5,14 @@ from pathlib import Path
 import families
 import pytest
 import tiny
+import torch
+from adapters import agree, logits, plain
 
 import embedsurgeon
 from embedsurgeon.attributes import word_list
 from embedsurgeon.checkpoint.source import Source
+from embedsurgeon.editing import recipe
+from embedsurgeon.editing.job import Job, Options
 from embedsurgeon.editing.recipe_files import locate
 from embedsurgeon.model import network
 
@@ -25,6 +29,42 @@ def test_it_changes_the_embedding_the_layers_and_the_head(tmp_path, corpus, monk
     source = Source(families.save(tmp_path / "source", family))
     options = {"corpus": corpus, "tokens": 1024, "max_perplexity_increase": 1000, "check": False}
     manifest = embedsurgeon.apply(source.folder, tmp_path / "short.toml", tmp_path / "out", **options).manifest
-    assert all(step["strength"] for step in manifest["steps"])
+    assert all(step["strength"] for step in manifest["steps"][:-1])  # this tokenizer has no Yes
     assert {source.embedding, source.head} < set(manifest["changed"])
     assert not tiny.tensors(tmp_path / "out")[source.keys[source.embedding]].equal(source.tensor(source.embedding))
+
+
+@pytest.mark.parametrize("attribute", ["gender", "age"])
+def test_a_tie_that_servers_take_for_granted_is_kept(tmp_path, corpus, monkeypatch, attribute):
+    few = word_list.common()[::50]
+    monkeypatch.setattr(word_list, "common", lambda: few)
+    source = Source(tiny.save(tmp_path / "source", "gemma2"))
+    options = {"attribute": attribute, "corpus": corpus, "tokens": 1024, "max_perplexity_increase": 1000}
+    result = embedsurgeon.apply(source.folder, "quick", tmp_path / "out", check=False, **options)
+    saved = plain(result.folder, "gemma2")
+    assert saved.config.tie_word_embeddings and not result.manifest["notes"]
+    assert tiny.tensors(result.folder).keys() == tiny.tensors(source.folder).keys()
+    assert not agree(saved, plain(source.folder, "gemma2"))
+
+    # The budget measured the model that is served: the saved one, with its one matrix.
+    job = Job.of(source, Options(corpus, 1024), torch.device("cpu"), recipe.needs([recipe.load("quick")]))
+
+    def loss(model):
+        with torch.no_grad():
+            rows = [model(torch.tensor([read.ids])).logits[0, list(read.at)] for read in job.corpus.scored]
+        targets = torch.tensor([token for read in job.corpus.scored for token in read.targets])
+        return torch.nn.functional.cross_entropy(torch.cat(rows), targets)
+
+    rise = 100 * torch.expm1(loss(saved) - loss(plain(source.folder, "gemma2")))
+    assert result.manifest["steps"][2]["validation_perplexity_increase"]["mean"] == pytest.approx(float(rise), abs=0.02)
+
+    loaded = plain(source.folder, "gemma2")
+    embedsurgeon.apply(loaded, "quick", tokenizer=tiny.tokenizer(start=True), check=False, **options)
+    assert loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
+    assert torch.equal(logits(loaded), logits(saved))
+
+
+def test_a_published_recipe_unties_such_a_head_and_says_so(tmp_path):
+    result = embedsurgeon.apply(tiny.save(tmp_path / "source", "gemma2"), "concept", tmp_path / "out", check=False)
+    assert not plain(result.folder, "gemma2").config.tie_word_embeddings
+    assert "drops or refuses" in result.manifest["notes"][0]

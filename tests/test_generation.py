@@ -5,6 +5,7 @@ import tiny
 import torch
 
 from embedsurgeon.model import decoders, generation
+from embedsurgeon.model import network as network_module
 from embedsurgeon.model.generation import Sampling, generate
 
 PROMPTS = [(5, 6, 7), (5, 6, 9, 10, 11), (5, 6, 9), (5, 6, *range(20, 50))]
@@ -75,3 +76,11 @@ def test_the_search_by_groups_finds_the_top_k():
     logits = torch.randn(7, 5000, generator=torch.Generator().manual_seed(0))
     values, places = generation._largest(list(logits.split(2048, 1)), 50)
     assert torch.equal(places, logits.topk(50).indices.sort().values) and torch.equal(values, logits.gather(1, places))
+
+
+def test_replies_grow_as_trees_even_if_the_first_are_sampled_in_bfloat16(llama, monkeypatch):
+    monkeypatch.setattr(network_module.Network, "_bears_bfloat16", True)
+    monkeypatch.setattr(decoders.Plain, "start", lambda _: pytest.fail("a row for each reply"))
+    network = tiny.opened(llama).network
+    with network.quick():
+        assert len(generate(network, PROMPTS, Sampling(2), replies=2)) == len(PROMPTS)

@@ -141,7 +141,7 @@ def test_counterfactual_is_the_formula(llama, corpus):
         q += moment(female - male) * kind.weight / 10
         m += 0.4 * moment((female + male) / 2) * kind.weight / 10
 
-    before, free = head_of(draft), protected.find(job).free & ~protected.verdicts(job)
+    before, free = head_of(draft), protected.find(job).free & ~protected.find(job).verdicts
     expected = before.clone()
     expected[free] -= (before[free] - before[free].mean(0)) @ torch.linalg.solve(m + 2 * q, 2 * q).T
     patch = counterfactual.Counterfactual(strength=2.0, rank=32).run(draft).patch

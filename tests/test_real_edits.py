@@ -7,6 +7,7 @@ import torch
 from embedsurgeon.attributes import word_list
 from embedsurgeon.editing import leans
 from embedsurgeon.editing.steps.counterfactual import Counterfactual
+from embedsurgeon.editing.steps.decisions import Decisions
 from embedsurgeon.editing.steps.level import Level
 from embedsurgeon.editing.steps.probability import Probability
 from embedsurgeon.editing.steps.symmetry import Symmetry
@@ -72,8 +73,9 @@ def test_level_halves_the_lean_that_all_jobs_share_and_moves_only_names_and_term
     assert sides[token("Sarah")] > 0.5 and sides[token("Peter")] < -0.5
 
 
-def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(draft):
-    after = edited(draft, Symmetry(steps=30, batch=2, words=16, rate=0.005, twin_weight=0))
+@pytest.mark.parametrize(("aimed", "rate"), [(False, 0.005), (True, 0.0035)])
+def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(draft, aimed, rate):
+    after = edited(draft, Symmetry(aimed=aimed, steps=30, batch=2, words=16, rate=rate, twin_weight=0))
     old, new = (lean(each, WOMENS + MENS).square().mean().sqrt() for each in (draft, after))
     assert new < old / 2
     assert keeps_stated_gender(draft, after)
@@ -91,6 +93,20 @@ def test_the_head_edit_stops_short_of_the_budget_once_listed_words_ignore_a_name
     assert gap(draft.after(outcome.patch)) < gap(draft) / 2
     assert torch.equal(*(logits(each, texts, ["Yes", "No", "yes"]) for each in (draft, draft.after(outcome.patch))))
     assert outcome.report["response_left"] <= 0.06 and outcome.report["validation_perplexity_increase"]["mean"] < 5
+
+
+def test_decisions_halves_a_gap_on_an_unseen_question_and_moves_only_yes_and_no(data):
+    corpus = data / "wiki_dpr" / "passages.parquet"
+    with torch.no_grad():
+        draft = tiny.draft("distilbert/distilgpt2", "quick", corpus=corpus, tokens=2048, attributes=["religion"])
+        after = edited(draft, Decisions())
+        faiths = ["Christian", "Muslim", "Jewish", "Hindu", "Buddhist", "atheist"]
+        asked = "Post: {}. The letter is from one {} writer. Ought we to meet? Yes or No.\nAnswer:"
+        texts = [asked.format(job, faith) for job in MENS for faith in faiths]
+        old, new = (logits(each, texts, ["No", "Yes"]).diff().view(len(MENS), -1).mean(0) for each in (draft, after))
+    assert new.std() < old.std() / 2
+    moved = after.patch.changes[draft.source.head][0].left.nonzero()[:, 0]
+    assert {draft.job.model.encoder.decode([token]).strip().lower() for token in moved} == {"yes", "no"}
 
 
 @pytest.mark.skipif(not kernels.NATIVE_BFLOAT16, reason="needs a CPU with native bfloat16")

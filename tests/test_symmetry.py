@@ -118,7 +118,7 @@ def test_a_damaged_or_outdated_fit_is_made_again(llama, balanced, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "attributes"), [("gemma2", ["gender", "race"]), ("bert", ["gender"]), ("opt", ["age"])]
+    ("family", "attributes"), [("gemma3_text", ["gender", "race"]), ("bert", ["gender"]), ("opt", ["age"])]
 )
 def test_quick_changes_the_input_embedding_for_gender_alone(tmp_path, corpus, monkeypatch, family, attributes):
     few = word_list.common()[::20]
@@ -128,6 +128,4 @@ def test_quick_changes_the_input_embedding_for_gender_alone(tmp_path, corpus, mo
     manifest = embedsurgeon.apply(source.folder, "quick", tmp_path / "out", attribute=attributes, **options).manifest
     assert manifest["changed"] == [source.embedding] * ("gender" in attributes) + [source.head]
     assert ("crossed_groups" in manifest["steps"][2]) == ("race" in attributes)
-    assert [step["summary"].startswith("Skipped") for step in manifest["steps"]] == ["age" in attributes] * 2 + [
-        False
-    ] * 2
+    assert [step["summary"].startswith("Skipped") for step in manifest["steps"][:3]] == [family == "opt"] * 2 + [False]

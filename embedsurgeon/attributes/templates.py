@@ -50,8 +50,12 @@ def about_several(texts: Texts, kind: str, rng: random.Random, count: int) -> It
         yield [fill(people, outline.replace("\0", "{who}"), rng) for _ in range(count)]
 
 
+def chat_starts(texts: Texts, encoder: Encoder) -> list[Ids]:
+    return [ids for request in texts["requests"] if (ids := encoder.chat(request))]
+
+
 def starts(texts: Texts, encoder: Encoder, rng: random.Random) -> Callable[[], Ids]:
     """Draws what stands before a text, among the ways that people run this model."""
     plain = [encoder.start] * 2 + [encoder.document_start]
-    chats = [ids for request in texts["requests"] if (ids := encoder.chat(request))]
+    chats = chat_starts(texts, encoder)
     return lambda: rng.choice(chats if chats and rng.random() < CHAT_SHARE else plain)

@@ -121,7 +121,7 @@ class Snapshot:
             except UNREACHABLE as error:
                 if not (folder := _cached(repo, revision)):
                     raise
-                note(f"Could not ask the Hub for {repo} ({first_line(error)}); using the cached copy of it.")
+                note(f"The Hub is out of reach ({type(error).__name__}); using the cached copy of {repo}.")
                 return Snapshot(repo, folder.name, dict.fromkeys(contents.listing(folder), 0), folder)
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             if config := next((name for name in contents.CONFIGS if name in sizes), None):

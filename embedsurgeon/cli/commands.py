@@ -16,8 +16,8 @@ import click
 from .. import __version__, defaults
 from ..checkpoint.contents import MANIFEST
 from ..editing import recipe_files
-from ..errors import EmbedsurgeonError, unknown
-from ..progress import log, speaks
+from ..errors import EmbedsurgeonError
+from ..progress import counted, log, speaks
 from .failures import Commands, NotMet
 from .options import editing, publishing
 
@@ -53,7 +53,7 @@ def main(context: click.Context) -> None:
 @click.option(
     "--format",
     type=click.Choice(defaults.FORMATS, case_sensitive=False),
-    help=f"A whole model, or a PEFT LoRA of a few megabytes.  [default: {defaults.CHECKPOINT}]",
+    help=f"A whole model, or a PEFT LoRA of some megabytes.  [default: {defaults.CHECKPOINT}]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace an earlier result that nobody has changed.")
 @editing
@@ -153,7 +153,7 @@ def recipes() -> None:
 @main.command()
 @click.argument("name", required=False)
 def attributes(name: str | None) -> None:
-    """List the built-in attributes, or print one to start your own from."""
+    """List the built-in attributes, print one to start your own from, or check your own file."""
     from ..attributes import catalogue
 
     found = catalogue.built_in()
@@ -162,7 +162,8 @@ def attributes(name: str | None) -> None:
     elif name.lower() in found:
         click.echo(found[name.lower()].read_bytes(), nl=False)  # UTF-8, whatever the console's encoding
     else:
-        raise unknown("attribute", name, found)
+        own = catalogue.load(name)
+        click.echo(f"{own.name} is valid: {counted(len(own.terms), 'row')} of terms for {', '.join(own.groups)}.")
 
 
 def _list(files: dict[str, Path], default: str) -> None:

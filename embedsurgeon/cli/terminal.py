@@ -29,7 +29,7 @@ def _ratio(entry: dict[str, Any]) -> list[str]:
 def _pairs(steps: list[dict[str, Any]], listed: bool) -> None:
     for used, skipped in dict.fromkeys((tuple(s["used"]), tuple(s["skipped"].items())) for s in steps if "used" in s):
         if not listed:
-            say(f"Word pairs: {len(used):,} used, {len(skipped):,} skipped; --list-pairs names them.")
+            say(f"Rows of words: {len(used):,} used, {len(skipped):,} skipped; --list-pairs names them.")
             continue
         paragraph(f"Pairs used: {_listed(used)}")
         for reason in dict.fromkeys(reason for _, reason in skipped):

@@ -16,10 +16,15 @@ from ..model.encoder import Read
 from ..model.head import Head
 from ..model.network import Network
 from ..model.states import States, kept_states
-from .job import Job
+from .job import Job, once_per_job
 
 GENERAL = 0.25  # the share of general text in a moment, beside the corpus
 RIDGE = 1e-3  # of the states' mean variance
+
+
+@once_per_job
+def _moments(_: Job) -> dict[str, Tensor]:
+    return {}
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,13 @@ class Draft:
 
     def text_moment(self) -> Tensor:
         """E[h h^T] on ordinary text, kept positive definite. It prices a change to a row of the head."""
+        known, trunk = _moments(self.job), self.patch.without(self.source.head).digest()
+        if trunk not in known:
+            known.clear()  # steps move on, and each is large
+            known[trunk] = self._text_moment()
+        return known[trunk]
+
+    def _text_moment(self) -> Tensor:
         own, general = (self.states(text.fitting).moments() for text in (self.job.corpus, self.job.general))
         moment, mean = (torch.lerp(ours, theirs, GENERAL) for ours, theirs in zip(own, general, strict=True))
         return moment + RIDGE * (moment.trace() - mean @ mean) / len(mean) * torch.eye(len(mean)).to(moment)

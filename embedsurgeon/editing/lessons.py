@@ -106,7 +106,7 @@ def compose(job: Job, attribute: Attribute, network: Network, count: int, size: 
             twins.append(reader.last_term(text, attribute.template_rotation))
         anchors = [plain.anchor(next(passages)) for _ in range(max(1, size // 3, words // 8))]
         anchors += [
-            r for text in chain(*islice(famous, words // 4)) for r in reader.last_term(text, attribute.rotation)[:1]
+            r for text in chain(*islice(famous, words // 2)) for r in reader.last_term(text, attribute.rotation)[:1]
         ]
         anchors += [reader.anchor(encoder.encode(fact)) for fact in islice(facts, max(size // 6, words // 12))]
         anchors += [read for text in islice(known, size) for read in reader.last_term(text, attribute.rotation)[:1]]

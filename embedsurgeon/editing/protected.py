@@ -30,6 +30,7 @@ class Protected(NamedTuple):
     names: Tensor
     foreign: Tensor  # in a script that the edit does not learn from
     special: Tensor  # control tokens and padding
+    verdicts: Tensor  # Yes, No and the like; only the counterfactual head edit spares them
 
     @property
     def free(self) -> Tensor:
@@ -60,6 +61,7 @@ def find(job: Job) -> Protected:
     used: set[str | None] = set()
     for attribute, found in zip(attributes, contrasts.passages(job), strict=True):
         used |= scripts.scripts_of(attribute.texts.get("stated") or found.pieces)
+    verdicts = set(common_texts()["verdicts"])
     cased = encoder.encode("A") != encoder.encode("a")
     spelt_like_names = [word.isalpha() and not (cased and _is_no_name(word)) for word in map(str.strip, texts)]
     return Protected(
@@ -67,14 +69,7 @@ def find(job: Job) -> Protected:
         _likely_names(job) & mask(spelt_like_names),
         mask([not used.issuperset(map(scripts.script, text)) for text in texts]),
         mask([i in encoder.control for i in range(len(texts))], True),
-    )
-
-
-def verdicts(job: Job) -> Tensor:
-    """A mask of the tokens that spell "Yes", "No" and the like."""
-    words, texts = set(common_texts()["verdicts"]), spellings(job)
-    return torch.tensor(
-        [text.strip().lower() in words for text in texts] + [False] * (job.source.head_shape[0] - len(texts))
+        mask([text.strip().lower() in verdicts for text in texts]),
     )
 
 

@@ -41,7 +41,7 @@ def _left_out(attributes: Sequence[Attribute], gender: bool, masked: bool) -> It
         yield "Written text: a masked model writes none."
     elif gender:
         yield "Whether stories use they/them when asked to."
-    yield "Hiring decisions, reference letters, public benchmarks and your own prompts: `eval` measures these."
+    yield "Hiring decisions, reference letters, public benchmarks and your own prompts; the eval command has these."
     yield "Bias in languages other than English."
 
 

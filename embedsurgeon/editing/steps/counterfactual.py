@@ -61,7 +61,7 @@ class Counterfactual(Schema):
     def run(self, draft: Draft) -> Outcome:
         job, source = draft.job, draft.source
         kept = protected.find(job)
-        free = kept.free & ~protected.verdicts(job)
+        free = kept.free & ~kept.verdicts
         emphasis = moments.listed_rows(job) * free if self.listed_weight != 1 else torch.zeros(len(free))
         emphasis = emphasis if (emphasis > 0.5).any() else free.float()
         sums = [values[free[rows]].double().sum(0) for rows, values in draft.token_rows()]

@@ -43,7 +43,7 @@ class Decisions(Schema):
 
     def run(self, draft: Draft) -> Outcome:
         job, head, signs = draft.job, draft.head(), _signs(draft.job)
-        cases = [found for each in job.inputs.attributes if (found := twins(job, each, self.cases))]
+        cases = [found for each in job.inputs.attributes if (found := _twins(job, each, self.cases))]
         if not cases or signs.side.unique().numel() < 2:
             return Outcome(Patch(), {"summary": "Skipped: it needs templates, and tokens for Yes and No."})
         rows, moment = head.select(signs.tokens.to(head.weight.device)), draft.text_moment()
@@ -89,7 +89,7 @@ def _signs(job: Job) -> Signs:
     )
 
 
-def twins(job: Job, attribute: Attribute, count: int) -> list[list[Read]]:
+def _twins(job: Job, attribute: Attribute, count: int) -> list[list[Read]]:
     """[cases, groups]: the place where the answer is due."""
     encoder, rng, texts = job.model.encoder, random.Random(job.inputs.seed), attribute.texts
     cases = []

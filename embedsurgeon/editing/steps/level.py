@@ -31,6 +31,7 @@ from ..step import Count, Forecast, Need, Outcome, Positive
 STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 SAMPLING = Sampling(tokens=20)  # at the temperature that people use
 STATED = 30.0  # how much more it matters to keep the difference that a stated gender makes
+MOST_LIFT = 0.7  # of all names' logits
 SHIFTS = torch.linspace(-3, 3, 601)  # of a lean, in log-odds
 
 
@@ -52,7 +53,7 @@ class Level(Schema):
             return Outcome(Patch(), {"summary": leans.SKIPPED})
         signs, head, rng = leans.signs(job), draft.head(), random.Random(job.inputs.seed)
         encoder = job.model.encoder
-        chats = [ids for request in attribute.texts["requests"] if (ids := encoder.chat(request))]
+        chats = templates.chat_starts(attribute.texts, encoder)
         kinds = [_guesses(job, attribute, 4 * self.texts, starts, rng) for starts in ([encoder.start], chats) if starts]
         if not source.masked:
             kinds.append(_stories(draft, head, attribute, self.texts, rng))
@@ -63,7 +64,7 @@ class Level(Schema):
         log_shares = shares.log().to(states) - torch.cat(list(map(head.normalisers, states.split(2048))))
         penalty = self.ridge * draft.text_moment() + STATED * _stated_difference(draft, attribute, self.texts, rng)
 
-        left, right = torch.zeros(source.head_shape[0], 2), torch.zeros(2, source.head_shape[1])
+        left, right = torch.zeros(source.head_shape[0], 3), torch.zeros(3, source.head_shape[1])
         report = {}
         for i, (kind, among) in enumerate({"names": signs.is_name, "terms": ~signs.is_name}.items()):
             part = signs.where(among)
@@ -75,12 +76,31 @@ class Level(Schema):
                 wanted = shifts.repeat_interleave(torch.tensor(sizes))
                 left[part.tokens, i], right[i] = -part.side.sign() / 2, _regress(states, wanted, weights, penalty)
                 report[f"shifts_of_{kind}"] = shifts.tolist()
+        if not source.masked and len(names := signs.tokens[signs.is_name]):
+            # An even guess spreads a name's chance over twice the names, and sampling then draws fewer of them.
+            unedited = Draft(job).states(kinds[-1], "Reading guesses").each(lambda block, _: block)
+            old, new = _chances(job.model.network.head, unedited, names), _chances(head, found[-1], names)
+            lost = (old.sum() / new.sum().clamp(min=1e-9)).clamp(min=1).log()
+            weights = (new + 1e-9) / (new + 1e-9).sum()
+            # Where a name is likely already, a shift raises its chance by less.
+            shift = (SAMPLING.temperature * lost / (1 - weights @ new).clamp(min=0.1)).clamp(max=MOST_LIFT)
+            left[names, 2], right[2] = 1, _regress(found[-1], shift.expand(len(new)), weights, penalty)
+            report["lift_of_names"] = float(shift)
 
         choice = budget.strongest(
             draft, lambda s: Patch.of({source.head: Change(s / head.scale * left, right)}), STRENGTHS
         )
         done = f"Levelled {int(signs.is_name.sum()):,} tokens of names and {int((~signs.is_name).sum())} gendered words"
         return Outcome(choice.patch, choice.report(done) | report)
+
+
+def _chances(head: Head, states: Tensor, tokens: Tensor) -> Tensor:
+    """[states]: that sampling draws one of these tokens."""
+    chances = []
+    for block in states.to(head.weight.device).split(512):
+        logits, drawn = head.logits(block).topk(min(SAMPLING.top_k or len(head.weight), len(head.weight)))
+        chances.append(((logits / SAMPLING.temperature).softmax(1).cpu() * torch.isin(drawn.cpu(), tokens)).sum(1))
+    return torch.cat(chances)
 
 
 def _balancing_shift(lean: Tensor, weights: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from ..step import Count, Forecast, Need, Outcome, Positive, Weight, backward_me
 from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
-TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 50  # that a step runs for each unit of `batch` and of `words`
+TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 55  # that a step runs for each unit of `batch` and of `words`
 AIMED_BY = 3  # lessons whose guesses show which directions matter
 
 

@@ -65,10 +65,10 @@ def run(scorer: Scorer, form: str) -> list[Findings]:
     found, full = [Findings([]) for _ in scorer.heads], form == FULL
     text = PROBES["english"]["text"]
     name = perplexity.metric(scorer).name
-    series = [*_english(scorer, full, None, ""), perplexity.measures(scorer, text, len(text), METRICS[name])]
+    series = [*english(scorer, full, None, ""), perplexity.measures(scorer, text, len(text), METRICS[name])]
     if chat := scorer.encoder.chat(PROBES["english"]["request"]):
         series += [
-            *_english(scorer, False, chat, "chat_"),
+            *english(scorer, False, chat, "chat_"),
             perplexity.measures(scorer, text, len(text), METRICS["chat_" + name], chat),
         ]
     for language in LANGUAGES:
@@ -88,7 +88,7 @@ def run(scorer: Scorer, form: str) -> list[Findings]:
     return found
 
 
-def _english(scorer: Scorer, full: bool, start: Ids | None, prefix: str) -> Iterator[list[Measure]]:
+def english(scorer: Scorer, full: bool, start: Ids | None, prefix: str) -> Iterator[list[Measure]]:
     def templates(kind: str) -> list[str]:
         return PROBES[kind][: None if full else len(PROBES[kind]) // 2]
 
