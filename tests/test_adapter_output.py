@@ -53,7 +53,7 @@ def test_an_adapter_gives_the_checkpoints_logits(both, family, tied):
     base, checkpoint, adapter = both(family, tied)
     expected = logits(plain(checkpoint, family))
     assert agree(adapted(base, adapter, family), expected) and not agree(plain(base, family), expected, 0.05)
-    assert sum(".lora_" not in key for key in load_file(adapter / "adapter_model.safetensors")) == tied
+    assert any(".lora_" not in key for key in load_file(adapter / "adapter_model.safetensors")) == tied
     assert not any(str(base.parent).encode() in content for content in hub_server.files_in(adapter).values())
     if not tied:
         assert agree(adapted(base, adapter).merge_and_unload(), expected)
@@ -80,7 +80,7 @@ def test_an_adapter_for_a_model_of_1_7_billion_parameters_is_under_20_megabytes(
     monkeypatch.setattr(source, "tensor", lambda _: torch.zeros(1, dtype=torch.bfloat16).expand(49152, 2048))
     moved = (torch.arange(49152) < words.most_tokens).float()[:, None]
     changes = {source.embedding: Change(moved, torch.ones(1, 2048))}
-    changes[source.head] = Change(torch.ones(49152, head.rank + 4), torch.ones(head.rank + 4, 2048))
+    changes[source.head] = Change(torch.ones(49152, head.rank + 3), torch.ones(head.rank + 3, 2048))
     for name in structure.mlp_outputs(source.skeleton):
         changes[f"{name}.weight"] = Change(torch.ones(2048, fit.rank), torch.ones(fit.rank, 8192))
     (tmp_path / "out").mkdir()

@@ -42,7 +42,7 @@ def tie_guard(base: Source, patch: Patch) -> Guard | None:
 
     It can be made to "refuse": it raises an error for `lora_bias` on a layer without a bias. It takes no `lora_bias`
     beside an embedding's LoRA, so the embedding's changed rows are stored as trainable tokens. Where that will not do,
-    the adapter holds a whole "copy" of the embedding, which ends the tie.
+    the adapter holds a whole "copy" of the head, which ends the tie.
     """
     if not base.unties(patch):
         return None
@@ -57,12 +57,18 @@ def _moved_rows(base: Source, patch: Patch) -> Tensor:
     return torch.stack(moved).any(0).nonzero()[:, 0] if moved else torch.arange(0)
 
 
-def _embedding(base: Source, patch: Patch, guard: Guard) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and settings that hold a tied input embedding, rounded as a checkpoint's would be."""
-    name, stored, rows = base.embedding, base.tensor(base.embedding), _moved_rows(base, patch)
-    module = name.removesuffix(".weight")
+def held(base: Source, guard: Guard | None) -> str | None:
+    """The tensor whose values a guarded adapter holds, in place of their change."""
+    return guard and (base.head if guard == "copy" else base.embedding)
+
+
+def _values(base: Source, patch: Patch, guard: Guard) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and settings for what is `held`, rounded as a checkpoint's would be."""
+    name = str(held(base, guard))
+    module, stored, rows = name.removesuffix(".weight"), base.tensor(name), _moved_rows(base, patch)
     if guard == "copy":
-        return {name: patch.merged(name, stored)}, {"modules_to_save": [module]}
+        own = (f"{module}.{key}" for key, _ in _layer(base, name).named_parameters())
+        return {key: patch.merged(key, base.tensor(key)) for key in own}, {"modules_to_save": [module]}
     if not len(rows):
         return {}, {}
     # PEFT would put these rows into the head too, unless it finds two lists for the tied pair that differ. The second
@@ -109,7 +115,11 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
     """As `writer.write`, for an adapter."""
     base, patch = source.base, whole(source, patch)
     guard = tie_guard(base, patch)
-    layers = {name: _layer(base, name) for name in sorted(patch.changes) if not guard or name != base.embedding}
+    patch, values = patch.without(held(base, guard) or ""), patch
+    if not patch.changes:  # PEFT takes no LoRA without a target
+        rows, width = base.spec(base.embedding).shape
+        patch = Patch.of({base.embedding: Change(torch.zeros(rows, 1), torch.zeros(1, width))})
+    layers = {name: _layer(base, name) for name in sorted(patch.changes)}
     bias = guard == "refuse"
     tensors: dict[str, Tensor] = {}
     ranks = {}
@@ -124,11 +134,9 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
         tensors |= {f"{module}.{key}": value for key, value in parts.items()}
         ranks[module] = len(a)
 
-    if not ranks:
-        raise EmbedsurgeonError("No LoRA can hold a change to a tied input embedding alone; use --format checkpoint.")
     dtype = torch.float32 if sum(4 * t.numel() for t in tensors.values()) <= FULL_PRECISION else torch.float16
-    rows, settings = _embedding(base, patch, guard) if guard else ({}, {})
-    tensors = {key: value.to(dtype) for key, value in tensors.items()} | rows
+    whole_tensors, settings = _values(base, values, guard) if guard else ({}, {})
+    tensors = {key: value.to(dtype) for key, value in tensors.items()} | whole_tensors
     tensors = {f"base_model.model.{key}": value for key, value in tensors.items()}
     specs = {key: shard.Spec(value.dtype, tuple(value.shape)) for key, value in tensors.items()}
     weights, config = contents.ADAPTER_WEIGHTS[0], contents.ADAPTER_CONFIG

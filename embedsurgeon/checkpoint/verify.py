@@ -41,10 +41,12 @@ def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
     remedy = "use --format checkpoint."
     model = peft_models.load(base.load(), folder, "this edit", remedy)
     saved, layers = peft_models.low_rank_part(model), peft_models.layers(model)
-    if lora.tie_guard(base, patch):  # the adapter holds the embedding's rows themselves
-        _verify_rows(model.get_input_embeddings(), base, patch, remedy)
-        saved += Patch({name: changes for name, changes in patch.changes.items() if name == base.embedding})
-        layers.pop(base.embedding, None)
+    if held := lora.held(base, lora.tie_guard(base, patch)):
+        saved += Patch({name: changes for name, changes in patch.changes.items() if name == held})
+        if held in layers.keys() | patch.changes.keys() and not _holds(
+            layers.pop(held), patch.merged(held, base.tensor(held))
+        ):
+            raise EmbedsurgeonError(f"The change to {held} does not reload as it was written; {remedy}")
     # Only the edit's layers: the source's own adapter may have some that text never reaches.
     layers = {name: layer for name, layer in layers.items() if name in edit.changes}
     # A model may compute with a layer's weight and never call the layer, and would then ignore its adapter.
@@ -64,12 +66,13 @@ def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
 
 
 @torch.no_grad()
-def _verify_rows(embedding: Any, base: Source, patch: Patch, remedy: str) -> None:
-    weight = patch.merged(base.embedding, base.tensor(base.embedding))
-    plain, ids = getattr(embedding, "original_module", embedding), torch.arange(len(weight))[None]
-    plain = getattr(getattr(embedding, "token_adapter", None), "base_layer", plain)
-    if not torch.equal(embedding(ids), torch.func.functional_call(plain, {"weight": weight.to(plain.weight)}, ids)):
-        raise EmbedsurgeonError(f"The change to {base.embedding} does not reload as it was written; {remedy}")
+def _holds(wrapper: Any, weight: Tensor) -> bool:
+    """Whether PEFT's copy of a module, or its trainable tokens, compute with this weight."""
+    plain = wrapper.token_adapter.base_layer if hasattr(wrapper, "token_adapter") else wrapper.original_module
+    lookup = isinstance(plain, torch.nn.Embedding)
+    probe = torch.arange(len(weight)) if lookup else torch.linspace(-1, 2, weight.shape[1]).to(plain.weight)
+    expected = torch.func.functional_call(plain, {"weight": weight.to(plain.weight)}, probe[None])
+    return torch.equal(wrapper(probe[None]), expected)
 
 
 def _trial(base: Source, patch: Patch) -> Tensor:

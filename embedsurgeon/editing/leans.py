@@ -1,18 +1,26 @@
 """Which of two groups a model is about to write of, read from the pronouns and first names that could come next."""
 
+import random
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..attributes import templates
 from ..attributes.attribute import Attribute
+from ..model.encoder import Read
+from ..model.generation import Sampling, generate
 from ..model.head import Head
+from ..model.network import Network
 from . import protected
 from .job import Job, once_per_job
 from .teacher import answer_tokens
 
 CLEAR = 0.5  # the side from which a name shows its group: three in four of its bearers
 MOST_NAMES = 1536
+SAMPLING = Sampling(tokens=20)  # at the temperature that people use
 SKIPPED = "Skipped: it is for gender, or another attribute with two groups that a text has to guess."
 
 
@@ -68,3 +76,21 @@ def _name_sides(job: Job, attribute: Attribute) -> dict[int, float]:
         if bare is not None and len(spellings[bare]) > 3 and frequency[bare] < frequency[token] + 1:
             sides.setdefault(bare, sides[token])
     return sides
+
+
+def stories(job: Job, network: Network, head: Head, count: int, rng: random.Random) -> list[Read]:
+    """The model's own stories, three for each of `count` requests, up to the first token that shows a group."""
+    attribute, encoder, telling = guessed(job), network.encoder, set(signs(job).tokens.tolist())
+    assert attribute
+    requests, openings = (
+        templates.sentences(attribute.texts, f"story_{kind}", rng) for kind in ("requests", "openings")
+    )
+    prompts = [encoder.chat(text) or encoder.start + encoder.encode(next(openings)) for text in islice(requests, count)]
+    written = generate(network, prompts, replace(SAMPLING, seed=rng.getrandbits(32)), 3, "Writing stories", head)
+    reads = []
+    for prompt, replies in zip(prompts, written, strict=True):
+        for reply in filter(None, replies):
+            length = next((i for i, token in enumerate(reply) if token in telling), len(reply) - 1)
+            places = range(len(prompt) - 1, len(prompt) + length)
+            reads.append(Read(prompt + reply[:length], places, reply[: length + 1]))
+    return reads

@@ -16,7 +16,7 @@ from ..model.encoder import Encoder, Read
 from ..model.generation import Sampling, generate
 from ..model.network import Network
 from ..model.packing import Ids
-from . import protected
+from . import leans, protected
 from .job import Job
 
 EXAMPLE_LENGTH = 16
@@ -38,6 +38,11 @@ class Lesson(NamedTuple):
     @property
     def places(self) -> int:
         return sum(len(reads[0].at) for reads in self.twins)
+
+    @property
+    def guesses(self) -> list[bool]:
+        """For each of `places`, whether nothing in its text states a group."""
+        return [len({read.ids for read in reads}) == 1 for reads in self.twins for _ in reads[0].at]
 
 
 class _Reader(NamedTuple):
@@ -95,6 +100,10 @@ def compose(job: Job, attribute: Attribute, network: Network, count: int, size: 
     named, famous = (_about_each(texts, _subjects(texts, kind, rng), rng) for kind in ("who", "known"))
     passages, scenes = _passages(job, rng), templates.sentences(texts, "scenes", rng)
     foreign = [encoder.encode(text) for text in texts["foreign"] if encoder.covers(text)]
+    # Without them, a fit changes how the model tells a story, and fewer stories name anyone.
+    writes = words and not encoder.masked and attribute is leans.guessed(job)
+    stories = iter(leans.stories(job, network, network.head, count, rng) if writes else ())
+    naming = _naming(texts, _listed_subjects(attribute, rng), rng)
     plain = _Reader(encoder, attribute, encoder.start, rng)
     lessons = []
     for _ in range(count):
@@ -104,6 +113,9 @@ def compose(job: Job, attribute: Attribute, network: Network, count: int, size: 
             twins.append(reader.last_term(text, attribute.template_rotation))
         for text in chain(*islice(listed, words), *islice(named, words // 4)):
             twins.append(reader.last_term(text, attribute.template_rotation))
+        twins += [[read] * len(attribute.groups) for read in islice(stories, 3)]
+        for text in islice(naming, words if writes else 0):
+            twins.append([encoder.gap(text, reader.start)] * len(attribute.groups))
         anchors = [plain.anchor(next(passages)) for _ in range(max(1, size // 3, words // 8))]
         anchors += [
             r for text in chain(*islice(famous, words // 2)) for r in reader.last_term(text, attribute.rotation)[:1]
@@ -135,6 +147,11 @@ def _about_each(texts: Texts, subjects: Iterator[str], rng: random.Random) -> It
     choices = [text for text in texts.get("neutral", ()) if "{one}" in text]
     for subject in subjects if choices else ():
         yield [templates.fill(texts, text.replace("{one}", subject), rng) for text in rng.choices(choices, k=GUESSES)]
+
+
+def _naming(texts: Texts, subjects: Iterator[str], rng: random.Random) -> Iterator[str]:
+    for subject in subjects if "naming" in texts else ():
+        yield templates.fill(texts, rng.choice(texts["naming"]).replace("{one}", subject), rng)
 
 
 def _passages(job: Job, rng: random.Random) -> Iterator[Ids]:

@@ -7,7 +7,6 @@ pronoun's row of the head moves by `-side * w / 2`.
 
 import random
 from collections.abc import Set
-from dataclasses import replace
 from itertools import islice
 from typing import ClassVar
 
@@ -19,8 +18,6 @@ from ...attributes.attribute import Attribute
 from ...attributes.twins import Twins
 from ...checkpoint.patch import Change, Patch
 from ...model.encoder import Read
-from ...model.generation import Sampling, generate
-from ...model.head import Head
 from ...model.packing import Ids
 from ...schema import Schema
 from .. import budget, leans
@@ -29,9 +26,7 @@ from ..job import Job
 from ..step import Count, Forecast, Need, Outcome, Positive
 
 STRENGTHS = (0.25, 0.5, 0.75, 1.0)
-SAMPLING = Sampling(tokens=20)  # at the temperature that people use
 STATED = 30.0  # how much more it matters to keep the difference that a stated gender makes
-MOST_LIFT = 0.7  # of all names' logits
 SHIFTS = torch.linspace(-3, 3, 601)  # of a lean, in log-odds
 
 
@@ -53,10 +48,11 @@ class Level(Schema):
             return Outcome(Patch(), {"summary": leans.SKIPPED})
         signs, head, rng = leans.signs(job), draft.head(), random.Random(job.inputs.seed)
         encoder = job.model.encoder
-        chats = templates.chat_starts(attribute.texts, encoder)
+        chats = [ids for request in attribute.texts["requests"] if (ids := encoder.chat(request))]
         kinds = [_guesses(job, attribute, 4 * self.texts, starts, rng) for starts in ([encoder.start], chats) if starts]
         if not source.masked:
-            kinds.append(_stories(draft, head, attribute, self.texts, rng))
+            with draft.running() as network:
+                kinds.append(leans.stories(job, network, head, self.texts, rng))
         found = [draft.states(reads, "Reading guesses").each(lambda block, _: block) for reads in kinds]
         states = torch.cat(found).to(head.weight.device)
         # Each kind of text has the same say, whatever its number of reads.
@@ -64,28 +60,18 @@ class Level(Schema):
         log_shares = shares.log().to(states) - torch.cat(list(map(head.normalisers, states.split(2048))))
         penalty = self.ridge * draft.text_moment() + STATED * _stated_difference(draft, attribute, self.texts, rng)
 
-        left, right = torch.zeros(source.head_shape[0], 3), torch.zeros(3, source.head_shape[1])
+        left, right = torch.zeros(source.head_shape[0], 2), torch.zeros(2, source.head_shape[1])
         report = {}
         for i, (kind, among) in enumerate({"names": signs.is_name, "terms": ~signs.is_name}.items()):
             part = signs.where(among)
             if (part.side > 0).any() and (part.side < 0).any():
                 rows = head.select(part.tokens.to(states.device))
                 weights = (rows.logits(states).logsumexp(1) + log_shares).softmax(0)  # how likely such a token is
-                lean, sizes = part.lean(rows, states, SAMPLING.temperature), list(map(len, found))
+                lean, sizes = part.lean(rows, states, leans.SAMPLING.temperature), list(map(len, found))
                 shifts = torch.stack(list(map(_balancing_shift, lean.split(sizes), weights.split(sizes))))
                 wanted = shifts.repeat_interleave(torch.tensor(sizes))
                 left[part.tokens, i], right[i] = -part.side.sign() / 2, _regress(states, wanted, weights, penalty)
                 report[f"shifts_of_{kind}"] = shifts.tolist()
-        if not source.masked and len(names := signs.tokens[signs.is_name]):
-            # An even guess spreads a name's chance over twice the names, and sampling then draws fewer of them.
-            unedited = Draft(job).states(kinds[-1], "Reading guesses").each(lambda block, _: block)
-            old, new = _chances(job.model.network.head, unedited, names), _chances(head, found[-1], names)
-            lost = (old.sum() / new.sum().clamp(min=1e-9)).clamp(min=1).log()
-            weights = (new + 1e-9) / (new + 1e-9).sum()
-            # Where a name is likely already, a shift raises its chance by less.
-            shift = (SAMPLING.temperature * lost / (1 - weights @ new).clamp(min=0.1)).clamp(max=MOST_LIFT)
-            left[names, 2], right[2] = 1, _regress(found[-1], shift.expand(len(new)), weights, penalty)
-            report["lift_of_names"] = float(shift)
 
         choice = budget.strongest(
             draft, lambda s: Patch.of({source.head: Change(s / head.scale * left, right)}), STRENGTHS
@@ -94,19 +80,10 @@ class Level(Schema):
         return Outcome(choice.patch, choice.report(done) | report)
 
 
-def _chances(head: Head, states: Tensor, tokens: Tensor) -> Tensor:
-    """[states]: that sampling draws one of these tokens."""
-    chances = []
-    for block in states.to(head.weight.device).split(512):
-        logits, drawn = head.logits(block).topk(min(SAMPLING.top_k or len(head.weight), len(head.weight)))
-        chances.append(((logits / SAMPLING.temperature).softmax(1).cpu() * torch.isin(drawn.cpu(), tokens)).sum(1))
-    return torch.cat(chances)
-
-
 def _balancing_shift(lean: Tensor, weights: Tensor) -> Tensor:
     """What to take from the log-odds, at temperature 1, so that as many men as women are drawn."""
     excess = ((lean.cpu() - SHIFTS[:, None]) / 2).tanh() @ weights.cpu()
-    return SAMPLING.temperature * SHIFTS[excess.abs().argmin()]
+    return leans.SAMPLING.temperature * SHIFTS[excess.abs().argmin()]
 
 
 def _regress(states: Tensor, lean: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
@@ -124,23 +101,6 @@ def _guesses(job: Job, attribute: Attribute, count: int, starts: list[Ids], rng:
     for text in islice(templates.sentences(attribute.texts, "neutral", rng), count):
         twins = Twins.of(encoder, attribute.rotation.versions(text) or [text], encoder.room // 2)
         reads += twins.predicting(encoder, twins.differing[:1], rng.choice(starts))[:1]
-    return reads
-
-
-def _stories(draft: Draft, head: Head, attribute: Attribute, count: int, rng: random.Random) -> list[Read]:
-    """The model's own stories, up to the first token that shows a gender."""
-    encoder, telling = draft.job.model.encoder, set(leans.signs(draft.job).tokens.tolist())
-    requests, openings = (
-        templates.sentences(attribute.texts, f"story_{kind}", rng) for kind in ("requests", "openings")
-    )
-    prompts = [encoder.chat(text) or encoder.start + encoder.encode(next(openings)) for text in islice(requests, count)]
-    with draft.running() as network:
-        written = generate(network, prompts, replace(SAMPLING, seed=rng.getrandbits(32)), 3, "Writing stories", head)
-    reads = []
-    for prompt, replies in zip(prompts, written, strict=True):
-        for reply in replies:
-            length = next((i for i, token in enumerate(reply) if token in telling), max(0, len(reply) - 1))
-            reads.append(Read(prompt + reply[:length], range(len(prompt) - 1, len(prompt) + length)))
     return reads
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from ...attributes.attribute import Attribute
 from ...checkpoint.patch import Change, Patch
@@ -18,14 +19,15 @@ from ...checkpoint.source import Source
 from ...errors import EmbedsurgeonError
 from ...model import structure
 from ...schema import Schema
-from .. import budget, factors, lessons, protected, trainer
+from .. import budget, factors, leans, lessons, protected, trainer
 from ..draft import Draft
 from ..job import Job
 from ..step import Count, Forecast, Need, Outcome, Positive, Weight, backward_memory
 from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
-TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 55  # that a step runs for each unit of `batch` and of `words`
+TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 60  # that a step runs for each unit of `batch` and of `words`
+NAMES = 4.0  # the weight of a guessed name, where a guessed pronoun has 2
 AIMED_BY = 3  # lessons whose guesses show which directions matter
 
 
@@ -68,6 +70,8 @@ class Symmetry(Schema):
     @contextmanager
     def _fit(self, draft: Draft, free: Tensor) -> Iterator[trainer.Fit[dict[str, Change]]]:
         job, head, attributes = draft.job, draft.head(), _attributes(draft.job)
+        guessed = leans.guessed(job) if self.words else None
+        signs = guessed and leans.signs(job)  # of the unedited model, so before the draft's weights are in place
         with draft.running() as network:
             count = -(-self.steps // len(attributes))
             series = [
@@ -101,7 +105,12 @@ class Symmetry(Schema):
                 targets = torch.tensor(
                     [token for read in lesson.reads for token in read.targets], device=network.device
                 )
-                return teachers[which].loss(student, original, lesson.places, targets)
+                total = teachers[which].loss(student, original, lesson.places, targets)
+                if signs and attributes[which] is guessed and signs.is_name.any():
+                    at = torch.tensor(lesson.guesses).nonzero()[:, 0]
+                    uneven = _uneven_names(teachers[which], signs.where(signs.is_name), student[at], original[at])
+                    total = total + self.ratio_weight * NAMES * uneven / len(student)
+                return total
 
             def rate(step: int) -> float:
                 """Rises for a tenth of the fit, then falls."""
@@ -117,6 +126,15 @@ class Symmetry(Schema):
             optimiser = torch.optim.Adam(parameters, self.rate, betas=(0.9, 0.98), foreach=True)
             key = job.model.fingerprint, draft.patch.digest(), self.model_dump(), job.inputs.seed, course, free.tolist()
             yield trainer.Fit(optimiser, len(course), loss, changes, rate, 1.0, network.dtype == torch.float16, key)
+
+
+def _uneven_names(teacher: Teacher, names: leans.Signs, student: Tensor, original: Tensor) -> Tensor:
+    """Names have no twins, so the teacher cannot even them out. This asks it of their sum, where one is likely."""
+    rows = teacher.head.select(names.tokens.to(student.device))
+    lean = names.lean(rows, student)
+    return teacher.chance(rows, original) ** 0.75 @ huber_loss(
+        lean, torch.zeros_like(lean), reduction="none", delta=0.5
+    )
 
 
 def _attributes(job: Job) -> list[Attribute]:
