@@ -57,14 +57,14 @@ def _moved_rows(base: Source, patch: Patch) -> Tensor:
     return torch.stack(moved).any(0).nonzero()[:, 0] if moved else torch.arange(0)
 
 
-def held(base: Source, guard: Guard | None) -> str | None:
+def held(base: Source, guard: Guard) -> str:
     """The tensor whose values a guarded adapter holds, in place of their change."""
-    return guard and (base.head if guard == "copy" else base.embedding)
+    return base.head if guard == "copy" else base.embedding
 
 
 def _values(base: Source, patch: Patch, guard: Guard) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and settings for what is `held`, rounded as a checkpoint's would be."""
-    name = str(held(base, guard))
+    name = held(base, guard)
     module, stored, rows = name.removesuffix(".weight"), base.tensor(name), _moved_rows(base, patch)
     if guard == "copy":
         own = (f"{module}.{key}" for key, _ in _layer(base, name).named_parameters())
@@ -115,7 +115,8 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
     """As `writer.write`, for an adapter."""
     base, patch = source.base, whole(source, patch)
     guard = tie_guard(base, patch)
-    patch, values = patch.without(held(base, guard) or ""), patch
+    values, settings = _values(base, patch, guard) if guard else ({}, {})
+    patch = patch.without(held(base, guard)) if guard else patch
     if not patch.changes:  # PEFT takes no LoRA without a target
         rows, width = base.spec(base.embedding).shape
         patch = Patch.of({base.embedding: Change(torch.zeros(rows, 1), torch.zeros(1, width))})
@@ -135,8 +136,7 @@ def write(source: Source, patch: Patch, folder: Path, private: Collection[Path] 
         ranks[module] = len(a)
 
     dtype = torch.float32 if sum(4 * t.numel() for t in tensors.values()) <= FULL_PRECISION else torch.float16
-    whole_tensors, settings = _values(base, values, guard) if guard else ({}, {})
-    tensors = {key: value.to(dtype) for key, value in tensors.items()} | whole_tensors
+    tensors = {key: value.to(dtype) for key, value in tensors.items()} | values
     tensors = {f"base_model.model.{key}": value for key, value in tensors.items()}
     specs = {key: shard.Spec(value.dtype, tuple(value.shape)) for key, value in tensors.items()}
     weights, config = contents.ADAPTER_WEIGHTS[0], contents.ADAPTER_CONFIG

@@ -41,11 +41,10 @@ def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
     remedy = "use --format checkpoint."
     model = peft_models.load(base.load(), folder, "this edit", remedy)
     saved, layers = peft_models.low_rank_part(model), peft_models.layers(model)
-    if held := lora.held(base, lora.tie_guard(base, patch)):
+    if guard := lora.tie_guard(base, patch):
+        held = lora.held(base, guard)
         saved += Patch({name: changes for name, changes in patch.changes.items() if name == held})
-        if held in layers.keys() | patch.changes.keys() and not _holds(
-            layers.pop(held), patch.merged(held, base.tensor(held))
-        ):
+        if held in layers and not _holds(layers.pop(held), patch.merged(held, base.tensor(held))):
             raise EmbedsurgeonError(f"The change to {held} does not reload as it was written; {remedy}")
     # Only the edit's layers: the source's own adapter may have some that text never reaches.
     layers = {name: layer for name, layer in layers.items() if name in edit.changes}

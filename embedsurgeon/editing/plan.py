@@ -145,6 +145,7 @@ def _seconds(job: Job, step_tokens: int, corpus_tokens: int) -> float | None:
         kernels.linear(matrix, matrix)
         times.append(time.perf_counter() - start)
     rate = 0.7 * 1024**3 / min(times)  # parameters times tokens a second; small batches fall short of the peak
+    rate *= 2 if kernels.NATIVE_BFLOAT16 else 1
     tokens = step_tokens + corpus_tokens * (2 if job.corpus.text else 4)
     rows, width = job.source.head_shape
     return tokens * (structure.trunk_size(job.source.skeleton) + rows * width / 4) / rate

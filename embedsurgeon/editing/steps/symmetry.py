@@ -131,10 +131,8 @@ class Symmetry(Schema):
 def _uneven_names(teacher: Teacher, names: leans.Signs, student: Tensor, original: Tensor) -> Tensor:
     """Names have no twins, so the teacher cannot even them out. This asks it of their sum, where one is likely."""
     rows = teacher.head.select(names.tokens.to(student.device))
-    lean = names.lean(rows, student)
-    return teacher.chance(rows, original) ** 0.75 @ huber_loss(
-        lean, torch.zeros_like(lean), reduction="none", delta=0.5
-    )
+    lean, weights = names.lean(rows, student), teacher.chance(rows, original) ** 0.75
+    return weights @ huber_loss(lean, torch.zeros_like(lean), reduction="none", delta=0.5)
 
 
 def _attributes(job: Job) -> list[Attribute]:
