@@ -47,12 +47,12 @@ class Decisions(Schema):
         if not cases or signs.side.unique().numel() < 2:
             return Outcome(Patch(), {"summary": "Skipped: it needs templates, and tokens for Yes and No."})
         rows, moment = head.select(signs.tokens.to(head.weight.device)), draft.text_moment()
-        found = []
+        measured = []
         for each in cases:
             states = draft.states([read for reads in each for read in reads], "Reading decisions").each(lambda h, _: h)
             leans = signs.lean(rows, states.to(rows.weight.device)).cpu()
-            found.append(torch.cat([states, leans[:, None]], 1).to(moment).unflatten(0, (len(each), -1)))
-        vector, left = _regress(found, moment, self.ridge)
+            measured.append(torch.cat([states, leans[:, None]], 1).to(moment).unflatten(0, (len(each), -1)))
+        vector, left = _regress(measured, moment, self.ridge)
         sides = torch.zeros(job.source.head_shape[0], 1)
         sides[signs.tokens, 0] = -signs.side / 2 / head.scale
         choice = budget.strongest(
