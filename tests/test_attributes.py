@@ -40,7 +40,7 @@ def spread(folder, subjects):
 
 def test_three_groups_of_unequal_token_counts_need_one_file(llama, corpus, toy, tmp_path):
     (tmp_path / "r.toml").write_text(
-        '[[steps]]\nstep = "symmetry"\nsteps = 5\n[[steps]]\nstep = "counterfactual"\nrank = 24'
+        '[[steps]]\nstep = "symmetry"\nsteps = 5\n[[steps]]\nstep = "counterfactual"\nrank = 32'
     )
     options = {"corpus": corpus, "tokens": 4000, "max_perplexity_increase": 1000, "check": False}
     result = embedsurgeon.apply(llama, tmp_path / "r.toml", tmp_path / "out", attribute=toy, **options)
@@ -113,7 +113,7 @@ def test_pairs_are_sought_in_the_whole_corpus_and_too_few_are_refused(llama, tmp
         with pytest.raises(EmbedsurgeonError, match=said):
             apply(pairs, "counterfactual")
     result = apply("fox,vixen\ngander,goose\nzzz,qqq", "balanced")
-    report = result.manifest["steps"][-1]
+    report = result.manifest["steps"][-2]
     assert report["used"] == ["fox/vixen", "gander/goose"] and list(report["skipped"]) == ["zzz/qqq"]
     assert len(report["twins"]) == 1 and report["response_left"] < 0.5  # no English template took part
     assert "gender bias" not in (result.folder / "README.md").read_text()
