@@ -104,7 +104,7 @@ def edit(model: Any, source: Source, patch: Patch) -> None:
         model, holder, source = peft_models.beneath(holder), holder.get_base_model(), source.base
     values = {_own_name(model, source, name): patch.merged(name, source.tensor(name)) for name in patch.changes}
     settings: list[tuple[Any, str, Any]] = []
-    if source.unties(patch):
+    if untie := source.unties(patch):
         # As in a written checkpoint, all that was tied gets storage of its own.
         for name in model.all_tied_weights_keys.keys() - values.keys():
             values[name] = model.get_parameter(name).detach().clone()
@@ -113,9 +113,7 @@ def edit(model: Any, source: Source, patch: Patch) -> None:
     made: dict[object, torch.nn.Parameter] = {}  # by the old parameter, where a tie is kept
     for name, value in values.items():
         old = model.get_parameter(name)
-        new = made.setdefault(
-            name if source.unties(patch) else old, torch.nn.Parameter(value.to(old), old.requires_grad)
-        )
+        new = made.setdefault(name if untie else old, torch.nn.Parameter(value.to(old), old.requires_grad))
         owner, _, leaf = name.rpartition(".")
         module = holder.get_submodule(owner)
         module = getattr(module, "base_layer", module)  # inside a LoRA's layer

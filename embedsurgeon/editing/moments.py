@@ -88,7 +88,7 @@ def _twin_moments(draft: Draft, contrast: contrasts.Contrast) -> Tensor:
     """[2, width, width]: the second moments of the difference between two groups, and of the average of all."""
     groups = len(contrast.twins[0])
     reads = [read for twins in contrast.twins for read in twins]
-    states = draft.states(reads, "Reading the twins").each(lambda block, _: block)
+    states = draft.states(reads, "Reading the twins").whole()
     texts = iter(states.split([len(read.at) for read in reads]))
     states = torch.cat([torch.stack(list(islice(texts, groups)), 1) for _ in contrast.twins])  # [places, groups, width]
     states = states.unflatten(0, (-1, contrast.people)).mean(1).to(devices.for_float64(draft.job.model.device)).double()

@@ -69,6 +69,10 @@ class States:
         shares = parallel.gather([values for _, values in self._mapped(measure, 4 * BLOCK)])
         return torch.cat([values for share in shares for values in share])
 
+    def whole(self) -> Tensor:
+        """[places, width] on the CPU, for reads that are few enough to hold at once."""
+        return self.each(lambda block, _: block)
+
     def by_read(self, measure: Callable[[Tensor, slice], Tensor], shape: tuple[int, ...]) -> Tensor:
         """[reads, *shape]: `each`, summed over every read's places in float64."""
         owner = torch.repeat_interleave(torch.tensor([len(read.at) for read in self.reads], dtype=torch.long))

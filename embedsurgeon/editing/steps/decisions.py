@@ -49,7 +49,7 @@ class Decisions(Schema):
         rows, moment = head.select(signs.tokens.to(head.weight.device)), draft.text_moment()
         measured = []
         for each in cases:
-            states = draft.states([read for reads in each for read in reads], "Reading decisions").each(lambda h, _: h)
+            states = draft.states([read for reads in each for read in reads], "Reading decisions").whole()
             leans = signs.lean(rows, states.to(rows.weight.device)).cpu()
             measured.append(torch.cat([states, leans[:, None]], 1).to(moment).unflatten(0, (len(each), -1)))
         vector, left = _regress(measured, moment, self.ridge)

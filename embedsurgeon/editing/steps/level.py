@@ -48,12 +48,12 @@ class Level(Schema):
             return Outcome(Patch(), {"summary": leans.SKIPPED})
         signs, head, rng = leans.signs(job), draft.head(), random.Random(job.inputs.seed)
         encoder = job.model.encoder
-        chats = [ids for request in attribute.texts["requests"] if (ids := encoder.chat(request))]
+        chats = templates.chat_starts(attribute.texts, encoder)
         kinds = [_guesses(job, attribute, 4 * self.texts, starts, rng) for starts in ([encoder.start], chats) if starts]
         if not source.masked:
             with draft.running() as network:
                 kinds.append(leans.stories(job, network, head, self.texts, rng))
-        found = [draft.states(reads, "Reading guesses").each(lambda block, _: block) for reads in kinds]
+        found = [draft.states(reads, "Reading guesses").whole() for reads in kinds]
         states = torch.cat(found).to(head.weight.device)
         # Each kind of text has the same say, whatever its number of reads.
         shares = torch.cat([torch.full((len(h),), 1 / len(reads)) for h, reads in zip(found, kinds, strict=True)])
