@@ -48,7 +48,7 @@ class Counterfactual(Schema):
     needs: ClassVar[Set[Need]] = {"model", "corpus"}
 
     strength: Positive | Literal["auto"] = "auto"
-    rank: Count = 8  # for each attribute
+    rank: Count = 8  # for every two groups
     listed_weight: Positive = 1.0  # how many times stronger the edit is for listed words than for the others
     leave: Weight = 0.0  # the share of the listed words' response at which "auto" stops short of the budget
 
@@ -67,7 +67,8 @@ class Counterfactual(Schema):
         sums = [values[free[rows]].double().sum(0) for rows, values in draft.token_rows()]
         centre = torch.stack(sums).sum(0) / free.sum().clamp(min=1)
         moment, difference, report = moments.measure(draft, emphasis, centre, focused=self.listed_weight != 1)
-        found = directions(moment, difference, min(self.rank * len(job.inputs.attributes), len(moment)))
+        groups = sum(len(attribute.groups) for attribute in job.inputs.attributes)
+        found = directions(moment, difference, min(self.rank * groups // 2, len(moment)))
         along = torch.zeros(source.head_shape[0], len(found.response))
         for rows, values in draft.token_rows():
             along[rows] = ((values - centre.float()) @ found.duals.float()) * free[rows, None]

@@ -42,10 +42,11 @@ class Decisions(Schema):
         return Forecast([job.source.head] if groups else [], tokens=TOKENS_PER_PROMPT * self.cases * groups)
 
     def run(self, draft: Draft) -> Outcome:
-        job, head, signs = draft.job, draft.head(), _signs(draft.job)
+        job, signs = draft.job, _signs(draft.job)
         cases = [found for each in job.inputs.attributes if (found := _twins(job, each, self.cases))]
         if not cases or signs.side.unique().numel() < 2:
             return Outcome(Patch(), {"summary": "Skipped: it needs templates, and tokens for Yes and No."})
+        head = draft.head()
         rows, moment = head.select(signs.tokens.to(head.weight.device)), draft.text_moment()
         measured = []
         for each in cases:

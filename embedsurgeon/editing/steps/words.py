@@ -63,6 +63,8 @@ class Words(Schema):
         job = draft.job
         if not (attribute := leans.guessed(job)):
             return Outcome(Patch(), {"summary": leans.SKIPPED})
+        if draft.tied:  # the words' rows would move in the head too, at a cost that leaves a fit no budget
+            return Outcome(Patch(), {"summary": "Skipped: this model's embedding stays its head."})
         entries, direction = _entries(job, attribute), _direction(draft, attribute)
         if not entries:
             return Outcome(Patch(), {"summary": "Skipped: the tokenizer has no tokens for the listed words."})
