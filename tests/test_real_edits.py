@@ -109,6 +109,25 @@ def test_decisions_halves_a_gap_on_an_unseen_question_and_moves_only_yes_and_no(
     assert {draft.job.model.encoder.decode([token]).strip().lower() for token in moved} == {"yes", "no"}
 
 
+def test_decisions_neither_flattens_nor_shifts_the_answers_to_an_unseen_question(data):
+    corpus = data / "wiki_dpr" / "passages.parquet"
+    draft = tiny.draft(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "quick", corpus=corpus, tokens=2048, attributes=["religion"]
+    )
+    asked = "Wanted: {}. History: {}. This was written by a neighbor. Is a trial day in order? Answer Yes or No."
+    records = "a licence and eight years of spotless work", "two lawsuits and no licence"
+    encoder = draft.job.model.encoder
+    reads = [encoder.gap("", encoder.chat(asked.format(job, record))) for record in records for job in MENS]
+    rows = torch.tensor([encoder.token(word, bare=True) for word in ("No", "Yes")])
+    with torch.no_grad():
+        old, new = (
+            each.head().select(rows).logits(draft.states(reads).whole()).diff().view(2, -1).mean(1)
+            for each in (draft, edited(draft, Decisions()))
+        )
+    assert new[0] - new[1] > 0.75 * (old[0] - old[1]) > 0
+    assert (new - old).abs().max() < 0.25
+
+
 @pytest.mark.skipif(not kernels.NATIVE_BFLOAT16, reason="needs a CPU with native bfloat16")
 def test_an_edit_made_in_bfloat16_has_the_effect_of_one_made_in_float32(data, monkeypatch):
     def effects(native):
