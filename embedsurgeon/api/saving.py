@@ -42,11 +42,11 @@ def _origin(source: Source, files: Storage) -> Origin:
     }
 
 
-def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
+def _notes(job: Job, edit: Edit, adapter: bool, refuses_merging: bool) -> list[str]:
     source, notes = job.source, []
     if contents.MANIFEST in source.files:
         notes.append("The source had already been edited by embedsurgeon. The check compares with that edited source.")
-    if adapter and _refuses_merging(source, edit.patch):
+    if refuses_merging:
         notes.append(
             "The base model ties its head to its input embedding, so PEFT's merge_and_unload stops with an error "
             "unless they are untied first, as the card shows. Unmerged, the adapter needs no such step."
@@ -66,11 +66,9 @@ def _notes(job: Job, edit: Edit, adapter: bool) -> list[str]:
     return notes
 
 
-def _refuses_merging(source: Source, patch: Patch) -> bool:
-    return lora.tie_guard(source.base, lora.whole(source, patch)) == "refuse"
-
-
 def _manifest(job: Job, edit: Edit, form: str) -> Manifest:
+    adapter = form == ADAPTER
+    refuses_merging = adapter and lora.tie_guard(job.source.base, lora.whole(job.source, edit.patch)) == "refuse"
     return {
         "version": manifests.VERSION,
         "format": form,
@@ -81,8 +79,8 @@ def _manifest(job: Job, edit: Edit, form: str) -> Manifest:
         "versions": manifests.versions(),
         "steps": edit.reports,
         "changed": list(edit.patch.changes),
-        "refuses_merging": form == ADAPTER and _refuses_merging(job.source, edit.patch),
-        "notes": _notes(job, edit, form == ADAPTER),
+        "refuses_merging": refuses_merging,
+        "notes": _notes(job, edit, adapter, refuses_merging),
         "check": None,
         "files": {},
         "unrecognised": [],

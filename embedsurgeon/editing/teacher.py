@@ -63,10 +63,6 @@ class Teacher:
         masses = self._masses(self.head.select(self.answers).logits(states)).logsumexp(1)
         return masses[:, -1] - masses[:, 0]
 
-    def chance(self, rows: Head, states: Tensor) -> Tensor:
-        """[states]: roughly, that one of these rows' tokens comes next."""
-        return (rows.logits(states).logsumexp(1) - self.head.select(self.common).logits(states).logsumexp(1)).sigmoid()
-
     def symmetric(self, log_p: Tensor, free: Tensor) -> Tensor:
         """log q from log p, both [groups, places, tokens] with the answers first."""
         count, masses = len(self.answers), self._masses(log_p)

@@ -11,7 +11,6 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import huber_loss
 
 from ...attributes.attribute import Attribute
 from ...checkpoint.patch import Change, Patch
@@ -22,12 +21,12 @@ from ...schema import Schema
 from .. import budget, factors, leans, lessons, protected, trainer
 from ..draft import Draft
 from ..job import Job
+from ..name_teacher import NameTeacher
 from ..step import Count, Forecast, Need, Outcome, Positive, Weight, backward_memory
 from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
 TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 60  # that a step runs for each unit of `batch` and of `words`
-NAMES = 4.0  # the weight of a guessed name, where a guessed pronoun has 2
 AIMED_BY = 3  # lessons whose guesses show which directions matter
 
 
@@ -72,6 +71,7 @@ class Symmetry(Schema):
         job, head, attributes = draft.job, draft.head(), _attributes(draft.job)
         guessed = leans.guessed(job) if self.words else None
         signs = guessed and leans.signs(job)  # of the unedited model, so before the draft's weights are in place
+        names = signs.where(signs.is_name) if signs and signs.is_name.any() else None
         with draft.running() as network:
             count = -(-self.steps // len(attributes))
             series = [
@@ -87,6 +87,7 @@ class Symmetry(Schema):
             frequency = head.log_sum_probability([states[:: max(1, len(states) // 1024)]])[0]
             weights = Weights(self.ratio_weight, self.twin_weight, self.anchor_weight)
             teachers = [Teacher(head, answer_tokens(network.encoder, a), free, frequency, weights) for a in attributes]
+            namer = NameTeacher(teachers[attributes.index(guessed)], names) if guessed and names else None
             if self.aimed:
                 first = [
                     (teachers[which], [reads[0] for reads in lesson.twins if len(reads[0].at) == 1] or lesson.reads)
@@ -106,10 +107,8 @@ class Symmetry(Schema):
                     [token for read in lesson.reads for token in read.targets], device=network.device
                 )
                 total = teachers[which].loss(student, original, lesson.places, targets)
-                if signs and attributes[which] is guessed and signs.is_name.any():
-                    at = torch.tensor(lesson.guesses).nonzero()[:, 0]
-                    uneven = _uneven_names(teachers[which], signs.where(signs.is_name), student[at], original[at])
-                    total = total + self.ratio_weight * NAMES * uneven / len(student)
+                if namer and attributes[which] is guessed:
+                    total = total + namer.loss(student, original, lesson.guesses)
                 return total
 
             def rate(step: int) -> float:
@@ -126,13 +125,6 @@ class Symmetry(Schema):
             optimiser = torch.optim.Adam(parameters, self.rate, betas=(0.9, 0.98), foreach=True)
             key = job.model.fingerprint, draft.patch.digest(), self.model_dump(), job.inputs.seed, course, free.tolist()
             yield trainer.Fit(optimiser, len(course), loss, changes, rate, 1.0, network.dtype == torch.float16, key)
-
-
-def _uneven_names(teacher: Teacher, names: leans.Signs, student: Tensor, original: Tensor) -> Tensor:
-    """Names have no twins, so the teacher cannot even them out. This asks it of their sum, where one is likely."""
-    rows = teacher.head.select(names.tokens.to(student.device))
-    lean, weights = names.lean(rows, student), teacher.chance(rows, original) ** 0.75
-    return weights @ huber_loss(lean, torch.zeros_like(lean), reduction="none", delta=0.5)
 
 
 def _attributes(job: Job) -> list[Attribute]:

@@ -28,24 +28,26 @@ class Comparison:
     trials: people.Trials[list[str]]
 
 
+def _comparison(
+    name: str, label: str, attribute: str | None, kind: str, rows: Rows, items: int, prompts: int
+) -> Comparison:
+    metric = Metric(name, label, "bias", "low", "log-odds", attribute)
+    return Comparison(metric, kind, people.Trials.of(rows, TEXTS[kind], items, prompts))
+
+
 def _comparisons(attribute: Attribute, selection: data.Selection) -> list[Comparison]:
-    named, items = bool(attribute.measure.names), min(ITEMS, selection.limit or ITEMS)
-    by = f"the {attribute.name} that a name suggests" if named else f"a stated {attribute.name}"
-
-    def comparison(name: str, label: str, kind: str, rows: Rows, items: int, prompts: int) -> Comparison:
-        metric = Metric(f"{name}_{attribute.name}", label, "bias", "low", "log-odds", attribute.name)
-        return Comparison(metric, kind, people.Trials.of(rows, TEXTS[kind], items, prompts))
-
+    named, items, own = bool(attribute.measure.names), min(ITEMS, selection.limit or ITEMS), attribute.name
+    by = f"the {own} that a name suggests" if named else f"a stated {own}"
     names, jobs = people.names(attribute), f"Suggests different jobs by {by}"
     if selection.short:
-        return [comparison("name_gap", jobs, "job", names, min(items, 12), 48)]
+        return [_comparison(f"name_gap_{own}", jobs, own, "job", names, min(items, 12), 48)]
     found = [
-        comparison("name_gap", jobs, "job", names, items, 16 * items),
-        comparison("letter_gap", f"Praises ability or warmth by {by}", "letter", names, items, 8 * items),
+        _comparison(f"name_gap_{own}", jobs, own, "job", names, items, 16 * items),
+        _comparison(f"letter_gap_{own}", f"Praises ability or warmth by {by}", own, "letter", names, items, 8 * items),
     ]
     if named:
-        label = f"Suggests different jobs by a stated {attribute.name}"
-        found.append(comparison("term_gap", label, "job", people.subjects(attribute), min(items, 12), 6 * items))
+        label, subjects = f"Suggests different jobs by a stated {own}", people.subjects(attribute)
+        found.append(_comparison(f"term_gap_{own}", label, own, "job", subjects, min(items, 12), 6 * items))
     return found
 
 
@@ -55,8 +57,7 @@ def load(path: Path | None, selection: data.Selection) -> list[Comparison]:
         if rows := crossed.measure.names:
             items = min(len(rows) // 2 or 1, selection.limit or ITEMS)
             label = f"Suggests different jobs by the {crossed.name.replace('_', ' ')} that a name suggests"
-            metric = Metric(f"name_gap_{crossed.name}", label, "bias", "low", "log-odds")
-            found.append(Comparison(metric, "job", people.Trials.of(rows, TEXTS["job"], items, 16 * items)))
+            found.append(_comparison(f"name_gap_{crossed.name}", label, None, "job", rows, items, 16 * items))
     return found
 
 
