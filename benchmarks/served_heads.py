@@ -1,9 +1,10 @@
 """Whether llama.cpp keeps, drops or refuses an untied head, on a tiny random model of each family.
 
-python benchmarks/served_heads.py LLAMA_CPP_SOURCE [FAMILY ...]
+python benchmarks/served_heads.py LLAMA_CPP_SOURCE [FAMILY ...] [--recipe balanced]
 
 Each model is written tied, and then by our writer with a very different head. What llama.cpp predicts from the second
 is compared with what transformers predicts from both. The tied model is the control: it must convert and agree.
+With --recipe, the second model is what `apply` writes.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+import embedsurgeon
 from embedsurgeon.checkpoint import writer
 from embedsurgeon.checkpoint.patch import Change, Patch
 from embedsurgeon.checkpoint.source import Source, quiet
@@ -83,15 +85,18 @@ def write_tokenizer(family, folder):
     return PIECES
 
 
-def write_models(family, tied, untied):
+def write_models(family, tied, edited, recipe):
     common, own = {**SMALL, "vocab_size": write_tokenizer(family, tied)}, FAMILIES[family]
     sizes = {**own, "text_config": common | own["text_config"]} if "text_config" in own else common | own
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
     model.save_pretrained(tied)
+    if recipe:
+        embedsurgeon.apply(tied, recipe, edited, corpus="self", tokens=2048, check=False)
+        return
     source = Source(tied)
     rows, width = source.head_shape
-    writer.write(source, Patch.of({source.head: Change(torch.randn(rows, 8), 0.05 * torch.randn(8, width))}), untied)
+    writer.write(source, Patch.of({source.head: Change(torch.randn(rows, 8), 0.05 * torch.randn(8, width))}), edited)
 
 
 @torch.no_grad()
@@ -104,22 +109,22 @@ def served(tree, folder):
         return server.log_probs(PROMPT, CANDIDATES)
 
 
-def verdict(tree, family, work):
-    tied, untied = work / "tied", work / "untied"
-    for folder in (tied, untied):
+def verdict(tree, family, recipe, work):
+    tied, edited = work / "tied", work / "edited"
+    for folder in (tied, edited):
         folder.mkdir()
-    write_models(family, tied, untied)
-    old, new = expected(tied), expected(untied)
+    write_models(family, tied, edited, recipe)
+    old, new = expected(tied), expected(edited)
     try:
         control = np.abs(served(tree, tied) - old).max()
     except llamacpp.Refused as error:
         return f"not tested, since the tied model fails: {error}"
     try:
-        found = served(tree, untied)
+        found = served(tree, edited)
     except llamacpp.Refused as error:
         return f"refuses: {error} (control {control:.3f})"
     to_old, to_new = np.abs(found - old).max(), np.abs(found - new).max()
-    errors = f"{to_new:.3f} from the untied model, {to_old:.3f} from the tied one (control {control:.3f})"
+    errors = f"{to_new:.3f} from the edited model, {to_old:.3f} from its source (control {control:.3f})"
     return f"{'keeps' if to_new < to_old else 'drops'}: log-probabilities are up to {errors}"
 
 
@@ -127,10 +132,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tree", type=Path, help="llama.cpp's source, which holds the converter")
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
+    parser.add_argument("--recipe")
     arguments = parser.parse_args()
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as work, quiet():
-            print(family, verdict(arguments.tree, family, Path(work)), flush=True)
+            print(family, verdict(arguments.tree, family, arguments.recipe, Path(work)), flush=True)
 
 
 if __name__ == "__main__":

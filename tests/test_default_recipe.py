@@ -68,3 +68,13 @@ def test_a_published_recipe_unties_such_a_head_and_says_so(tmp_path):
     result = embedsurgeon.apply(tiny.save(tmp_path / "source", "gemma2"), "concept", tmp_path / "out", check=False)
     assert not plain(result.folder, "gemma2").config.tie_word_embeddings
     assert "drops or refuses" in result.manifest["notes"][0]
+
+
+def test_a_kept_tie_leaves_the_words_alone_so_that_the_fit_has_the_budget(tmp_path, corpus):
+    options = {"corpus": corpus, "tokens": 1024, "max_perplexity_increase": 1000, "check": False}
+    (tmp_path / "r.toml").write_text(
+        'servable = true\n[[steps]]\nstep = "words"\n[[steps]]\nstep = "symmetry"\nsteps = 2'
+    )
+    source = Source(tiny.save(tmp_path / "source", "gemma2"))
+    manifest = embedsurgeon.apply(source.folder, tmp_path / "r.toml", tmp_path / "out", **options).manifest
+    assert manifest["changed"] and not {source.embedding, source.head} & set(manifest["changed"])
