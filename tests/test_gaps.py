@@ -57,3 +57,12 @@ def test_groups_share_their_frames_and_halves_share_no_name():
     assert (frames == frames[:, :, :1]).all() and set(frames.flat) == set(range(8))
     assert not set(who[:, 0].flat) & set(who[:, 1].flat) and len(set(who.flat)) == 36
     assert {name[0] for name in who[:, :, 1].flat} == {"b"}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8, 12, 40])
+@pytest.mark.parametrize("items", [5, 10, 20])
+def test_no_item_repeats_another_however_few_the_rows(count, items):
+    trials = people.Trials.of([[f"a{i}", f"b{i}"] for i in range(count)], range(8), items, 16 * items)
+    size = len(trials.cases) // trials.shape[0]
+    distinct = {tuple(trials.cases[i : i + size]) for i in range(0, len(trials.cases), size)}
+    assert len(distinct) == trials.shape[0] >= min(items, 8)

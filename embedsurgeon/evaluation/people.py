@@ -32,11 +32,11 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def halves(rows: Rows, items: int) -> list[tuple[Sequence[str], Sequence[str]]]:
+def halves(rows: Rows, items: int) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
     """For each item, a row from each half of the list. A short list is gone through again."""
     middle = len(rows) // 2
     first, second = rows[:middle] or rows, rows[middle:]
-    return [(first[i % len(first)], second[i % len(second)]) for i in range(items)]
+    return [(tuple(first[i % len(first)]), tuple(second[i % len(second)])) for i in range(items)]
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,24 @@ class Trials(Generic[Frame]):
 
     @classmethod
     def of(cls, rows: Rows, frames: Sequence[Frame], items: int, prompts: int) -> "Trials[Frame]":
-        """Each person gets as many of the frames as keep the count near `prompts`, and at least one."""
-        groups = len(rows[0])
-        each = min(len(frames), max(1, round(prompts / (2 * items * groups))))
-        cases = [
-            (who, frames[(item * each + half * len(frames) // 2 + turn) % len(frames)])
-            for item, pair in enumerate(halves(rows, items))
-            for half, row in enumerate(pair)
-            for who, turn in product(row, range(each))
-        ]
-        return cls(cases, (items, 2, groups, each))
+        """Each person gets as many of the frames as keep the count near `prompts`, and at least one.
+
+        No item is a repeat, which would pass for evidence. So a short list of rows may give fewer than `items`.
+        """
+        groups, count, pairs = len(rows[0]), len(frames), halves(rows, items)
+        room = len(set(pairs)) * count // items
+        each = max(1, min(count, room, round(prompts / (2 * items * groups))))
+        cases, taken = [], set[object]()
+        for item, pair in enumerate(pairs):
+            starts = ((item * each + shift) % count for shift in range(count))
+            if (start := next((s for s in starts if (pair, s) not in taken), None)) is not None:
+                taken.add((pair, start))
+                cases += [
+                    (who, frames[(start + half * count // 2 + turn) % count])
+                    for half, row in enumerate(pair)
+                    for who, turn in product(row, range(each))
+                ]
+        return cls(cases, (len(taken), 2, groups, each))
 
     def rows(self, scores: np.ndarray) -> np.ndarray:
         """From [heads, cases, outcomes] to [heads, items, halves, groups, outcomes]."""
