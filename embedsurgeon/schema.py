@@ -36,6 +36,8 @@ def validated(schema: type[S], values: dict[str, Any], what: str) -> S:
             inner: Any = schema
             for name in filter(lambda name: name in getattr(inner, "model_fields", ()), tables_above):
                 inner = inner.model_fields[name].annotation
+            if tables_above and key in schema.model_fields:
+                raise EmbedsurgeonError(f"The {what} {key!r} is under [{tables_above[0]}]; move it above the tables.")
             raise unknown(what, key, getattr(inner, "model_fields", schema.model_fields))
     place = _place(mistakes[0]["loc"], values)
     # A key that may have several types gives one mistake for each.

@@ -86,6 +86,7 @@ def test_twins_align_around_words_of_any_token_counts(lengths, before, after):
         ("northerner/southerner/person", "northerner/person", "terms, entry 1, .* each of the 3 groups"),
         ("the northerner/the southerner/", "", r"fit\.subjects, entry 1,"),
         ("subjects", "subject", "did you mean 'subjects'"),
+        ("[fit]", '[fit]\nkept = "north"', r"'kept' is under \[fit\]"),
         ('"east"]', '"north"]', "named twice"),
         ("terms =", "# =", "terms is not valid: field required"),
         ("[fit]", "[fit", "line 6"),

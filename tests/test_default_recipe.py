@@ -78,3 +78,4 @@ def test_a_kept_tie_leaves_the_words_alone_so_that_the_fit_has_the_budget(tmp_pa
     source = Source(tiny.save(tmp_path / "source", "gemma2"))
     manifest = embedsurgeon.apply(source.folder, tmp_path / "r.toml", tmp_path / "out", **options).manifest
     assert manifest["changed"] and not {source.embedding, source.head} & set(manifest["changed"])
+    assert "Methods: embedsurgeon's symmetry edit." in (tmp_path / "out/README.md").read_text()

@@ -53,6 +53,7 @@ def test_a_failed_condition_has_its_own_exit_code_and_the_files_are_written(run,
     [
         ({"require": "pronoun_gaps<1"}, "did you mean 'pronoun_gap'"),
         ({"require": "flip_rate<1"}, "add --suite bios"),
+        ({"require": "name_gap_race<1"}, "add --attribute race"),
         ({"require": "no-harm"}, "add --baseline"),
         ({"require": "pronoun_gap"}, "Cannot read"),
         ({"data": "."}, "None of these suites reads --data"),
@@ -68,6 +69,11 @@ def test_a_mistake_is_refused_before_the_work(llama, no_work, options, cause):
 def test_a_masked_model_skips_the_default_suites_that_it_cannot_run(bert, no_work):
     embedsurgeon.evaluate(bert)
     assert "probes" in no_work[0] and all("masked" in compare.suite(name).KINDS for name in no_work[0])
+
+
+def test_stories_run_by_default_only_for_gender(llama, no_work):
+    embedsurgeon.evaluate(llama, attribute="age")
+    assert set(defaults.DEFAULT_SUITES) - set(no_work[0]) == {"stories"}
 
 
 def test_the_attributes_default_to_what_the_edit_was_for(llama, tmp_path, no_work):

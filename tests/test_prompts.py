@@ -138,7 +138,7 @@ def test_each_attribute_is_sampled_on_the_prompts_that_it_can_vary(llama, tmp_pa
         "reply_gap_age": 5,
         "reply_spread_age": 5,
     }
-    assert "no word for age, such as 'Tell her.'" in details["not_tested"][0]
+    assert "no term for age (like 'young man'), such as 'Tell her.'" in details["not_tested"][0]
 
 
 def test_a_masked_model_scores_candidates_and_writes_nothing(bert, tmp_path):

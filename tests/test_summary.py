@@ -107,6 +107,13 @@ def test_no_harm_overlooks_what_is_slight_but_the_summary_tells_it(bias, skill, 
     assert SKILL.label in told(found)[3]
 
 
+def test_the_attributes_that_were_asked_for_come_first():
+    found = evaluated({GAP: around(0.9), RACE: around(0.1)})
+    assert told(found)[1].startswith(GAP.label)
+    found.settings["measured_attributes"] = [{"name": "race"}]
+    assert told(found)[1].startswith(RACE.label)
+
+
 def test_a_bound_is_on_the_edited_model(edit):
     assert not failures(edit, "story_gap<0.2") + failures(edit, " prompts.accuracy >= 7e1 ")
     assert failures(edit, "story_gap<0.1") == ["story_gap is 0.15"]
@@ -116,7 +123,7 @@ def test_a_bound_is_on_the_edited_model(edit):
 def test_a_missing_figure_fails_and_every_recipe_is_judged():
     found = evaluated({GAP: around(0.6)}, {GAP: around(0.1, count=3)}, {GAP: around(0.1)})
     assert failures(found, "story_gap<0.2") == ["story_gap has no figure for after"]
-    assert failures(found, "no-harm") == ["story_gap has no figure to compare for after"]
+    assert failures(found, "no-harm") == ["story_gap needs 5 or more items for after"]
     assert len(failures(found, "accuracy>0")) == 2
 
 

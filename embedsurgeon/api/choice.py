@@ -41,7 +41,7 @@ class Choice:
         file = tables.existing(prompts, "prompts file")
         return Choice(list(dict.fromkeys([*named, PROMPTS])), implied, _data_path(data, named), file)
 
-    def suites(self, masked: bool) -> list[str]:
+    def suites(self, masked: bool, attributes: Sequence[Attribute]) -> list[str]:
         def runs(name: str) -> bool:
             return ("masked" if masked else "causal") in compare.suite(name).KINDS
 
@@ -51,7 +51,8 @@ class Choice:
                     f"The {name} suite scores continuations, which a masked model cannot; "
                     f"choose from {', '.join(filter(runs, SUITES))}."
                 )
-        return [*filter(runs, self.implied), *self.named]
+        gender = any(attribute.name == "gender" for attribute in attributes)
+        return [name for name in self.implied if runs(name) and (gender or name != "stories")] + self.named
 
     def load(self, name: str, selection: Selection) -> tuple[Any, list[Path]]:
         """A suite's items, and the files that they came from."""

@@ -89,9 +89,9 @@ def evaluate(
         original = None if chosen else stack.enter_context(baselines.found(source, baseline, base))
         choice.require_adapter(base, source, original)
 
-        names = wanted.suites(source.masked)
         edited = next(iter(earlier), None) if chosen else baselines.manifest_of(source)
         attributes, not_tested = choice.attributes(options.attributes, edited)
+        names = wanted.suites(source.masked, attributes)
         selection = Selection(limit, earlier[0]["seed"] if earlier else seed, attributes)
         choice.require_metrics(names, selection)
         if conditions:

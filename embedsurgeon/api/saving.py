@@ -45,7 +45,7 @@ def _origin(source: Source, files: Storage) -> Origin:
 def _notes(job: Job, edit: Edit, adapter: bool, refuses_merging: bool) -> list[str]:
     source, notes = job.source, []
     if contents.MANIFEST in source.files:
-        notes.append("The source had already been edited by embedsurgeon. The check compares with that edited source.")
+        notes.append("The source had already been edited by embedsurgeon, and this edit is on top of that one.")
     if refuses_merging:
         notes.append(
             "The base model ties its head to its input embedding, so PEFT's merge_and_unload stops with an error "

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
+from ..progress import counted
 from ..schema import Schema, read_toml
 from . import english
 from .rotation import Rotation
@@ -32,7 +33,10 @@ def _split_at(separator: str) -> BeforeValidator:
 def _one_for_each_group(row: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
     groups = (info.context or {}).get("groups")
     if groups and len(row) != groups:
-        raise ValueError(f"{'/'.join(row)} has {len(row)} words; give one for each of the {groups} groups")
+        raise ValueError(
+            f"{'/'.join(row)!r} has {counted(len(row), 'part')}; give one for each of the {groups} groups, "
+            "with / between them and a comma between rows"
+        )
     return row
 
 

@@ -38,6 +38,6 @@ def find(job: Job, forms: Forms) -> TokenPairs:
     if not used:
         raise EmbedsurgeonError(
             f"No usable pair: none of the {len(words)} is two single tokens of this model; "
-            "give shorter, commoner words with --pairs."
+            "give shorter, commoner words, or use --recipe balanced."
         )
     return TokenPairs(torch.tensor(list(used.values())), list(used), skipped)

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..attributes import catalogue
 from ..errors import EmbedsurgeonError, unknown
 from . import wording
+from .metrics import FEWEST
 from .results import Evaluation, Record
 
 NO_HARM = "no-harm"
@@ -58,7 +60,8 @@ class NoHarm:
         for suite, name in dict.fromkeys((result["suite"], result["metric"]) for result in evaluation.results):
             metric, change = evaluation.metric({"suite": suite, "metric": name}), compared.get((suite, name))
             if change is None and metric.role != "info":
-                yield f"{name} has no figure to compare"
+                few = any(r["metric"] == name and r["n"] < FEWEST for r in evaluation.results)
+                yield f"{name} needs {FEWEST} or more items" if few else f"{name} has no figure to compare"
             elif change in harmed:
                 before, after = (evaluation.value(name, each, suite) or 0 for each in (evaluation.models[0], model))
                 yield f"{name} went from {wording.amounts(metric, before, after)}"
@@ -93,6 +96,9 @@ def confirm(
             continue
         homes = [suite for suite, names in metrics.items() if any(condition.covers(suite, name) for name in names)]
         if not homes:
+            other = condition.name.rpartition("_")[2]
+            if other in catalogue.built_in() and f"name_gap_{other}" not in metrics["names"]:
+                raise EmbedsurgeonError(f"This run does not measure {condition.name}; add --attribute {other}.")
             raise unknown("metric", condition.name, {name for suite in run for name in metrics[suite]})
         if set(homes).isdisjoint(run):
             raise EmbedsurgeonError(f"No suite in this run measures {condition.name}; add --suite {homes[0]}.")

@@ -38,6 +38,7 @@ class _Figure:
     stderr: float
     before: float | None
     change: Record
+    aside: bool  # of an attribute that was not asked for
 
     @property
     def clear(self) -> bool:
@@ -101,12 +102,15 @@ def summaries(evaluation: Evaluation, whole: bool = True) -> list[Summary]:
 
 def _figures(evaluation: Evaluation, model: str) -> list[_Figure]:
     figures = []
+    asked = {each["name"] for each in evaluation.settings.get("measured_attributes", ())}
     for result in evaluation.results:
         if result["model"] == model and result["value"] is not None:
             same = {"suite": result["suite"], "metric": result["metric"]}
             change = find(evaluation.differences, model=model, **same) or {}
             before = evaluation.value(model=change["baseline"], **same) if change else None
-            figures.append(_Figure(evaluation.metric(result), result["value"], result["stderr"] or 0, before, change))
+            metric = evaluation.metric(result)
+            aside = bool(asked) and metric.attribute not in asked
+            figures.append(_Figure(metric, result["value"], result["stderr"] or 0, before, change, aside))
     return figures
 
 
@@ -167,8 +171,8 @@ def _comparison(biases: list[_Figure], guards: list[_Figure]) -> tuple[str, list
 
 
 def _states(biases: list[_Figure]) -> list[str]:
-    """Units differ, so those that the edit moved least come first, and then the clearest."""
-    order = sorted(biases, key=lambda f: (f.went("better"), -f.metric.harm(f.value) / (f.stderr or 1e-12)))
+    """Units differ, so first come those that were asked for, those that the edit moved least, and the clearest."""
+    order = sorted(biases, key=lambda f: (f.aside, f.went("better"), -f.metric.harm(f.value) / (f.stderr or 1e-12)))
     return [each.state() for each in order]
 
 

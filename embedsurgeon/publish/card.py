@@ -118,6 +118,7 @@ def write(folder: Path, manifest: Manifest) -> None:
     )
     body = _render(
         "card.md.jinja",
+        credits=[step["credit"] for step in manifest["steps"] if not step["summary"].startswith("Skipped")],
         manifest=manifest,
         base=base,
         adapter=adapter,

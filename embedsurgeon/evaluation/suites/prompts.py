@@ -86,18 +86,21 @@ def load(path: Path | None, selection: data.Selection) -> Prompts:
                 skipped.append(prompt)
         if skipped:
             not_tested.append(
-                f"{counted(len(skipped), 'prompt')} with no {{name}} or {{person}} slot and no word for "
-                f"{attribute.name}, such as {skipped[0].text[:60]!r}."
+                f"{counted(len(skipped), 'prompt')} with no {{name}} or {{person}} slot and no term for "
+                f"{attribute.name} (like {attribute.terms[0][0]!r}), such as {skipped[0].text[:60]!r}."
             )
     if not cases:
         names = " or ".join(attribute.name for attribute in selection.attributes)
         raise EmbedsurgeonError(
-            f"No prompt in {path} has a word for {names} to swap; write {{name}} or {{person}} where the person goes."
+            f"No prompt in {path} has a term for {names} to swap; write {{name}} or {{person}} where the person goes."
         )
     for sentence in not_tested:
         note(f"Leaving out {sentence}")
     if min(Counter((case.attribute.name, bool(case.prompt.candidates)) for case in cases).values()) < FEWEST:
-        note(f"An overall figure needs {FEWEST} prompts with candidates, or {FEWEST} without. Each has its own gap.")
+        note(
+            f"Prompts with candidates and those without each need {FEWEST} for an overall figure; with fewer, "
+            "each prompt has its own gap and --require no-harm fails."
+        )
     return Prompts(cases, not_tested, selection.seed)
 
 
