@@ -180,6 +180,25 @@ def test_the_chosen_strength_is_the_last_within_the_budget(llama, corpus, allowe
     assert budget.cost(draft.after(edit(chosen))).bound <= allowed < budget.cost(draft.after(edit(2 * chosen))).bound
 
 
+def test_divergences_are_the_plain_kl_across_blocks_of_rows_and_states():
+    torch.manual_seed(0)
+    p = Head(torch.randn(5000, 8), torch.randn(5000) - 100, 0.5)
+    q = p.with_weight(p.weight + 0.1 * torch.randn(5000, 8))
+    states = 3 * torch.randn(600, 8)
+    others = states + 0.2 * torch.randn(600, 8)
+    log_p, log_q = (head.logits(h).double().log_softmax(1) for head, h in ((p, states), (q, others)))
+    expected = (log_p.exp() * (log_p - log_q)).sum(1)
+    torch.testing.assert_close(p.divergences(states, q, others).double(), expected, atol=1e-4, rtol=0)
+
+
+def test_on_the_models_own_text_the_cost_is_the_sampled_one_with_less_noise(llama):
+    draft = draft_of(llama, "self", "counterfactual", tokens=8192)
+    edited, text = draft.after(concept.Concept().run(draft).patch), draft.job.corpus
+    before, after = (budget._losses(each.states(text.scored), each.head()) for each in (draft, edited))
+    sampled, exact = budget._rise(text, after - before), budget.cost(edited).corpus
+    assert exact.mean > 0 and abs(exact.mean - sampled.mean) < 3 * sampled.stderr and exact.stderr < sampled.stderr / 2
+
+
 def test_a_single_validation_window_still_gives_a_standard_error(llama, corpus):
     draft = draft_of(llama, corpus, "counterfactual", tokens=300)
     report = counterfactual.Counterfactual(strength=1.0).run(draft).report

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..checkpoint.patch import Patch
 from ..errors import EmbedsurgeonError
 from ..model.corpus import Corpus
+from ..model.head import Head
+from ..model.states import States
 from ..progress import progress
 from .draft import Draft
 from .job import Job, once_per_job
@@ -63,25 +65,33 @@ def check(job: Job) -> None:
         )
 
 
-def _losses(draft: Draft) -> list[Tensor]:
-    """Each validation token's negative log-likelihood, with the weights rounded as they would be saved."""
-    head = draft.head()
+def _read(draft: Draft, corpus: Corpus) -> States:
+    return draft.states(corpus.scored, "Reading the validation text")
 
-    def on(corpus: Corpus) -> Tensor:
-        states = draft.states(corpus.scored, "Reading the validation text")
-        targets = states.targets
-        return states.each(lambda block, part: -head.log_probs(block, torch.arange(len(block)), targets[part])).double()
 
-    return [on(draft.job.corpus), on(draft.job.general)]
+def _losses(states: States, head: Head) -> Tensor:
+    """Each token's negative log-likelihood."""
+    targets = states.targets
+    return states.each(lambda block, part: -head.log_probs(block, torch.arange(len(block)), targets[part])).double()
 
 
 @once_per_job
-def _unedited_losses(job: Job) -> list[Tensor]:
-    return _losses(Draft(job))
+def _unedited_losses(job: Job) -> dict[Corpus, Tensor]:
+    draft = Draft(job)
+    return {text: _losses(_read(draft, text), draft.head()) for text in (job.corpus, job.general) if text.text}
 
 
-def _rise(corpus: Corpus, before: Tensor, after: Tensor) -> Rise:
-    rise = after - before
+def _added_losses(draft: Draft, head: Head, corpus: Corpus) -> Tensor:
+    if corpus.text:
+        return _losses(_read(draft, corpus), head) - _unedited_losses(draft.job)[corpus]
+    # The unedited model drew these tokens, so what each is expected to add is known: the KL divergence. That has less
+    # than half the noise, and the margin for noise would otherwise weaken the edit.
+    unedited = Draft(draft.job)
+    old, before = unedited.head(), torch.cat(list(_read(unedited, corpus).blocks()))
+    return _read(draft, corpus).each(lambda block, part: old.divergences(before[part], head, block)).double()
+
+
+def _rise(corpus: Corpus, rise: Tensor) -> Rise:
     if len(corpus.scored) >= FEWEST_WINDOWS:
         samples = rise.split([len(read.at) for read in corpus.scored])
     else:  # a few windows say little about their spread, and one says nothing
@@ -92,8 +102,9 @@ def _rise(corpus: Corpus, before: Tensor, after: Tensor) -> Rise:
 
 
 def cost(draft: Draft) -> Cost:
-    job = draft.job
-    return Cost(*map(_rise, (job.corpus, job.general), _unedited_losses(job), _losses(draft)))
+    """With the weights rounded as they would be saved."""
+    head = draft.head()
+    return Cost(*(_rise(text, _added_losses(draft, head, text)) for text in (draft.job.corpus, draft.job.general)))
 
 
 def strongest(draft: Draft, edit: Callable[[float], Patch], strengths: Sequence[float], share: float = 1) -> Choice:

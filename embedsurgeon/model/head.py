@@ -56,6 +56,19 @@ class Head:
                 total[part] = total[part].logaddexp(log_sum_exp_(logits, 1))
         return picked - total[at]
 
+    def divergences(self, states: Tensor, other: "Head", others: Tensor) -> Tensor:
+        """[n]: KL(p || q), where p is this head's prediction from `states`, and q the other's from `others`."""
+
+        def within(rows: slice, part: slice) -> Tensor:
+            p, q = self.select(rows).logits(states[part]), other.select(rows).logits(others[part])
+            lead = (p - q).mul_(p.softmax(1)).sum(1)
+            return torch.stack([lead, log_sum_exp_(p, 1), log_sum_exp_(q, 1)])
+
+        parts = [slice(start, start + LOGITS) for start in range(0, len(states), LOGITS)]
+        by_block = [torch.cat([within(rows, part) for part in parts], 1) for rows in self.blocks()]
+        lead, p, q = torch.stack(by_block, 1)  # each [blocks, n]
+        return (p.softmax(0) * lead).sum(0) - p.logsumexp(0) + q.logsumexp(0)
+
     def normalisers(self, states: Tensor) -> Tensor:
         """[n]: what to subtract from a state's logits to get log-probabilities."""
         return torch.stack([log_sum_exp_(self.select(rows).logits(states), 1) for rows in self.blocks()]).logsumexp(0)

@@ -27,6 +27,7 @@ from ..teacher import Teacher, Weights, answer_tokens
 
 STRENGTHS = (0.15, 0.3, 0.5, 0.7, 0.85, 1.0)
 TOKENS_PER_TWIN, TOKENS_PER_WORD = 75, 60  # that a step runs for each unit of `batch` and of `words`
+MOST_SHARES = 3  # attributes for whose head edits a share of the budget is left
 AIMED_BY = 3  # lessons whose guesses show which directions matter
 
 
@@ -44,7 +45,7 @@ class Symmetry(Schema):
     ratio_weight: Weight = 10.0
     twin_weight: Weight = 0.02
     anchor_weight: Weight = 4.0
-    budget_share: Positive = 0.7  # the rest is left for a head edit that follows
+    budget_share: Positive = 0.7  # the rest is left for each attribute's head edit
 
     def forecast(self, job: Job) -> Forecast:
         budget.check(job)
@@ -62,7 +63,8 @@ class Symmetry(Schema):
         def edit(strength: float) -> Patch:
             return Patch.of({name: change.scaled(strength) for name, change in changes.items()})
 
-        choice = budget.strongest(draft, edit, STRENGTHS, self.budget_share)
+        shares = min(len(draft.job.inputs.attributes), MOST_SHARES)
+        choice = budget.strongest(draft, edit, STRENGTHS, self.budget_share**shares)
         kind = structure.fitted_matrices(draft.source.skeleton)[1]
         return Outcome(choice.patch, choice.report(f"Fitted rank {self.rank} changes to {len(changes)} {kind}"))
 
