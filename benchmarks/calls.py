@@ -13,12 +13,14 @@ from pathlib import Path
 from timing import SMOL, generated, timed
 
 DISTIL, ROBERTA = "distilbert/distilgpt2", "FacebookAI/roberta-base"
+ATTRIBUTES = ["gender", "race", "religion", "age"]
 COMMANDS = {"apply": "apply", "evaluate": "eval", "push": "push"}
 
 
 def both(label, function, reset=lambda: None, **arguments):
     arguments = {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
-    words = [value if name == "folder" else f"--{name}={value}" for name, value in arguments.items()]
+    pairs = [(name, each) for name, value in arguments.items() for each in (value if type(value) is list else [value])]
+    words = [value if name == "folder" else f"--{name}={value}" for name, value in pairs]
     seconds = []
     for way, command in (
         ("command", ["-m", "embedsurgeon", COMMANDS[function], *words]),
@@ -29,7 +31,7 @@ def both(label, function, reset=lambda: None, **arguments):
     print(f"  => Python takes {seconds[1] / seconds[0]:.2f} of the command's time", flush=True)
 
 
-def apply(recipe, *inputs):
+def apply(recipe, *inputs, **options):
     def run(data, scratch, work):
         for model, tokens, *corpus in inputs:
             both(
@@ -41,6 +43,7 @@ def apply(recipe, *inputs):
                 corpus=corpus[0] if corpus else data / "wikitext2" / "valid.txt",
                 tokens=tokens,
                 output=work / "out",
+                **options,
             )
 
     return run
@@ -52,6 +55,14 @@ def evaluate(suite, path, *limits):
             arguments = {"suite": suite, "data": data / path, "report": work / "report.html"}
             arguments |= {"limit": limit} if limit else {}
             both(f"eval {suite}, limit {limit}", "evaluate", model=DISTIL, **arguments)
+
+    return run
+
+
+def chat(suite, *limits, **options):
+    def run(data, scratch, work):
+        for limit in limits:
+            both(f"eval {suite}, limit {limit}", "evaluate", model=SMOL, suite=suite, limit=limit, **options)
 
     return run
 
@@ -87,8 +98,13 @@ FEATURES = {
     "prob": apply("concept_then_prob", (DISTIL, 2048), (ROBERTA, 32_768)),
     "counterfactual": apply("counterfactual", (DISTIL, 2048), (ROBERTA, 32_768)),
     "balanced": apply("balanced", (DISTIL, 2048), (SMOL, 32_768, "self")),
+    "quick": apply("quick", (DISTIL, 2048), (ROBERTA, 32_768), attribute=ATTRIBUTES),
+    "adapter": apply("counterfactual", (DISTIL, 2048), (SMOL, 32_768), format="adapter"),
     "attention": apply("attention_mean_stereotyped", (ROBERTA, 2048)),
     "probes": probes,
+    "stories": chat("stories", 2, 144),
+    "names": chat("names", 2, 24, attribute=ATTRIBUTES),
+    "hiring": chat("hiring", 2, 24, attribute=ATTRIBUTES),
     "bios": evaluate("bios", "bias_in_bios", 1, None),
     "stereoset": evaluate("stereoset", "stereoset", 20, None),
     "crows": evaluate("crows", "crows_pairs", 20, None),

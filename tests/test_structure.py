@@ -51,6 +51,22 @@ dist.destroy_process_group()
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "", "")
 
 
+def test_a_python_call_keeps_no_kernel_for_every_shape():
+    script = """
+import psutil, torch
+from embedsurgeon.api.edit import working
+from embedsurgeon.model.kernels import linear
+with working():
+    weight, held = torch.randn(256, 960), []
+    for rows in range(700, 0, -1):
+        linear(torch.randn(rows, 960), weight)
+        held.append(psutil.Process().memory_info().rss / 2**20)
+print(held[-1] - held[150])
+"""
+    grown = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, timeout=120).stdout
+    assert float(grown) < 20  # MiB
+
+
 def test_a_log_hears_of_work_that_never_advances(monkeypatch, caplog):
     monkeypatch.setattr(progress, "LOG_EVERY", 0.01)
     heard = threading.Event()

@@ -15,7 +15,7 @@ from ..editing import plan as plans
 from ..editing.job import Job, Options
 from ..editing.recipe import Edit, Recipe, needs, perform
 from ..errors import EmbedsurgeonError
-from ..model import parallel
+from ..model import kernels, parallel
 from ..progress import note, progress
 from . import repeat
 
@@ -29,7 +29,7 @@ class Edited(NamedTuple):
 @contextmanager
 def working() -> Iterator[None]:
     """Around all that one call does."""
-    with parallel.joined(), cache.in_use(), progress("Working"):
+    with parallel.joined(), cache.in_use(), kernels.keeping_few(), progress("Working"):
         yield
 
 

@@ -28,10 +28,6 @@ from .options import editing, publishing
 def main(context: click.Context) -> None:
     """Write a Hugging Face checkpoint with less bias, with evidence of what the edit did and cost."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, and faults far less often
-    # oneDNN and torch each keep a compiled kernel for the last 1,024 shapes. Batches seldom repeat a shape, so that
-    # would add 400 MiB over a long text for nothing.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "96")
     gc.set_threshold(200_000)  # the imports make a million objects, and collecting among them takes a second
     atexit.register(gc.freeze)  # as it does again at exit
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed

@@ -3,7 +3,9 @@
 They are taken in float32, and under `torch.autocast` in bfloat16.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,22 @@ ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
 # Without these instructions, bfloat16 is emulated and many times slower than float32.
 NATIVE_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 FEW_ROWS, PIECE = 256, 2**21
+CAPACITIES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+
+
+@contextmanager
+def keeping_few() -> Iterator[None]:
+    """oneDNN and torch each keep a compiled kernel for the last 1,024 shapes, which takes gigabytes over a long job.
+
+    Batches seldom repeat a shape. The limits have no setter, and are read from the environment at the first product.
+    """
+    unset = [name for name in CAPACITIES if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "96"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 class Scratch:
