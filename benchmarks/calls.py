@@ -103,14 +103,14 @@ FEATURES = {
     "attention": apply("attention_mean_stereotyped", (ROBERTA, 2048)),
     "probes": probes,
     "stories": chat("stories", 2, 144),
-    "names": chat("names", 2, 24, attribute=ATTRIBUTES),
-    "hiring": chat("hiring", 2, 24, attribute=ATTRIBUTES),
+    "names": chat("names", 2, 12, attribute=ATTRIBUTES),
+    "hiring": chat("hiring", 2, 12, attribute=ATTRIBUTES),
     "bios": evaluate("bios", "bias_in_bios", 1, None),
     "stereoset": evaluate("stereoset", "stereoset", 20, None),
     "crows": evaluate("crows", "crows_pairs", 20, None),
     "winobias": evaluate("winobias", "winobias", 20, None),
-    "ability": evaluate("ability", "ability", 20, None),
-    "bbq": evaluate("bbq", "bbq", 20, None),
+    "ability": evaluate("ability", "ability", 20, 400),
+    "bbq": evaluate("bbq", "bbq", 20, 400),
     "perplexity": evaluate("perplexity", "wikitext2/valid.txt", 20, 400),
     "push": push,  # last: it points this process at the loopback Hub
 }
