@@ -102,7 +102,7 @@ FEATURES = {
     "adapter": apply("counterfactual", (DISTIL, 2048), (SMOL, 32_768), format="adapter"),
     "attention": apply("attention_mean_stereotyped", (ROBERTA, 2048)),
     "probes": probes,
-    "stories": chat("stories", 2, 144),
+    "stories": chat("stories", 8, 144),
     "names": chat("names", 2, 12, attribute=ATTRIBUTES),
     "hiring": chat("hiring", 2, 12, attribute=ATTRIBUTES),
     "bios": evaluate("bios", "bias_in_bios", 1, None),

@@ -181,3 +181,10 @@ def test_a_suite_without_figures_is_refused_alone_and_named_once_beside_another(
 def test_the_error_of_a_failed_condition_is_public(llama, corpus):
     with pytest.raises(embedsurgeon.RequirementError):
         embedsurgeon.evaluate(llama, suite="perplexity", data=corpus, limit=2, require="perplexity<1")
+
+
+def test_a_run_without_any_figure_is_one_line_and_writes_nothing(run, llama, tmp_path):
+    files = "--json", tmp_path / "found.json", "--report", tmp_path / "report.html"
+    ended = run("eval", "--model", llama, "--suite", "stories", "--limit", 2, *files)
+    assert ended.exit_code == 1 and not list(tmp_path.iterdir())
+    assert all(part in ended.output.splitlines()[-1] for part in ("No figure", "Too few stories", "--limit"))

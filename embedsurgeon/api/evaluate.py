@@ -110,6 +110,7 @@ def evaluate(
             found, made = _score_recipes(source, chosen, options, target, suites)
         else:
             found, made = _score_checkpoints(source, original, seed, target, suites)
+        compare.require_figures(found)
         before = original and original.given
         settings = {
             "date": datetime.now(UTC).date().isoformat(),

@@ -7,6 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from ..errors import EmbedsurgeonError
 from ..model.network import Network
 from ..model.variant import Variant
 from . import metrics
@@ -41,6 +42,16 @@ def measure(network: Network, variants: Mapping[str, Variant], suites: Mapping[s
                 for label, findings in zip(group, suite(name).run(scorer, items), strict=True):
                     found[label][name] = findings
     return found
+
+
+def require_figures(found: Found) -> None:
+    """A suite leaves out what it has too little for. A model with nothing left could be neither shown nor compared."""
+    for model, suites in found.items():
+        if not any(findings.measures for findings in suites.values()):
+            reasons = [reason for findings in suites.values() for reason in findings.details.get("not_tested", ())]
+            raise EmbedsurgeonError(
+                " ".join([f"No figure for {model}.", *reasons[:1], "Raise any --limit, or add another --suite."])
+            )
 
 
 def summarise(found: Found, settings: Record) -> Evaluation:
