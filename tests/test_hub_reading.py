@@ -1,6 +1,9 @@
 import errno
 import io
 import json
+import os
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 
@@ -293,3 +296,12 @@ def test_a_benchmark_may_lie_on_the_hubs_branch_of_converted_files(hub):
     assert crows.load(None, Selection()).items == {"gender": [("He ran.", "She ran.")]}
     hub.fail("", DROP)
     assert crows.load(None, Selection()).items == {"gender": [("He ran.", "She ran.")]}
+
+
+def test_a_timeout_of_years_still_downloads(hub, llama, tmp_path):
+    hub.add(MODEL, files_in(llama))
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    settings |= dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1500000000")
+    script = f"from embedsurgeon.checkpoint.download import Snapshot; Snapshot.find({MODEL!r}, None)"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True, timeout=120)
+    assert [path.read_bytes() for path in tmp_path.rglob("snapshots/*/*")] == [(llama / "config.json").read_bytes()]

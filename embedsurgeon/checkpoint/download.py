@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import HfApi, errors, get_token, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_token,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import tqdm
 
 from ..errors import EmbedsurgeonError, first_line
@@ -17,6 +25,11 @@ from ..progress import note, progress
 from . import contents
 
 UNREACHABLE = (OSError, errors.HTTPError)
+LONGEST_WAIT = 2**31 // 1000  # seconds, about 24 days: a socket's poll counts milliseconds in 32 bits
+
+# Hub mirrors have their users set these to years, on which the client's connections overflow.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_WAIT)
 
 Gated = Literal[False, "auto", "manual"] | None  # how the Hub grants access; None if it could not be asked
 
@@ -112,11 +125,11 @@ class Snapshot:
     gated: Gated = None
 
     @staticmethod
-    def find(repo: str, revision: str | None) -> "Snapshot":
+    def find(repo: str, revision: str | None) -> Snapshot:
         with _explained(repo, revision):
             try:
                 info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=20)
-            except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            except errors.RepositoryNotFoundError, errors.RevisionNotFoundError:
                 raise
             except UNREACHABLE as error:
                 if not (folder := _cached(repo, revision)):
