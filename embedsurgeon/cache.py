@@ -50,7 +50,7 @@ class Entry:
     path: Path
 
     @staticmethod
-    def of(kind: str, *key: object) -> "Entry":
+    def of(kind: str, *key: object) -> Entry:
         path = folder() / f"{kind}-{value_hash(_code(), key)[:40]}"
         with suppress(FileNotFoundError):
             os.utime(path)

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+lazy from rich.console import Console
+lazy from rich.progress import Progress
+
 log = logging.getLogger("embedsurgeon")
 
 LOG_EVERY = 10.0  # seconds between progress lines where there is no terminal
@@ -81,9 +84,6 @@ def progress(label: str, total: float = 0) -> Iterator[Callable[[float], None]]:
     with ExitStack() as stack:
         shown = speaks() and log.isEnabledFor(logging.INFO)
         if shown and sys.stderr.isatty() and total:
-            from rich.console import Console
-            from rich.progress import Progress
-
             bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
             bar.add_task(label, total=total)
         elif shown and not sys.stderr.isatty() and not _tasks:

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -14,9 +14,6 @@ class Schema(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-S = TypeVar("S", bound=BaseModel)
-
-
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads("".join(tables.lines(path)))
@@ -24,7 +21,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise EmbedsurgeonError(f"{path} is not valid TOML ({error}); correct it.") from None
 
 
-def validated(schema: type[S], values: dict[str, Any], what: str) -> S:
+def validated[S: BaseModel](schema: type[S], values: dict[str, Any], what: str) -> S:
     """`what` names the table in a message, such as "concept setting"."""
     try:
         return schema.model_validate(values, context={})

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow
+lazy import pyarrow.parquet
+
 from . import delimited, textfiles
 from .errors import EmbedsurgeonError, first_line
 from .textfiles import existing, lines
@@ -66,9 +69,6 @@ def _pick(values: Sequence[Any], places: list[int | None]) -> tuple[Any, ...]:
 
 
 def _parquet(path: Path, columns: _Columns) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
     try:
         with textfiles.opened(path) as raw, pyarrow.parquet.ParquetFile(raw) as file:
             if not (places := columns.places(file.schema_arrow.names)):
@@ -106,7 +106,7 @@ def _items(path: Path) -> Iterator[tuple[str, Any]]:
         if line.strip():
             try:
                 item = json.loads(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 item = None
             yield f"line {number}", item
 

@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()  # unloading a model ends with a collection, which would go through all the libraries' objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton lists its objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch, request):
     monkeypatch.setenv("EMBEDSURGEON_CACHE", str(tmp_path_factory.mktemp("cache")))

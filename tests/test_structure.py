@@ -74,3 +74,9 @@ def test_a_log_hears_of_work_that_never_advances(monkeypatch, caplog):
     monkeypatch.setattr(progress.log, "filters", [lambda record: "Inner" in record.msg and not heard.set()])
     with progress.progress("Outer"), progress.progress("Inner", 4):
         assert heard.wait(10)
+
+
+def test_nothing_follows_a_commands_error_when_the_process_ends(llama, tmp_path):
+    words = ["apply", "--model", llama, "--device", "cuda:99", "--output", tmp_path / "out"]
+    ended = subprocess.run([sys.executable, "-m", "embedsurgeon", *words], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, len(ended.stderr.splitlines())) == (1, 1), ended.stderr

@@ -29,7 +29,7 @@ class Choice:
     prompts: Path | None
 
     @staticmethod
-    def of(suite: str | Sequence[str], data: StrPath | None, prompts: StrPath | None) -> "Choice":
+    def of(suite: str | Sequence[str], data: StrPath | None, prompts: StrPath | None) -> Choice:
         named = list(dict.fromkeys(str(name).lower() for name in listed(suite)))
         for name in set(named) - set(SUITES):
             raise unknown("suite", name, SUITES)

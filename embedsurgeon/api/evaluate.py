@@ -27,6 +27,7 @@ from ..model import devices, parallel, variant
 from ..model.model import Model
 from ..publish import card
 from . import choice, edit, in_memory, repeat
+lazy from ..publish.report import render
 
 
 def evaluate(
@@ -180,8 +181,6 @@ def _save(evaluation: Evaluation, json: StrPath | None, report: StrPath | None, 
     if json:
         write_text(Path(json).expanduser(), to_json(evaluation.to_json()))
     if report:
-        from ..publish.report import render
-
         write_text(Path(report).expanduser(), render(evaluation))
     if checkpoint:
         card.update(checkpoint, evaluation)

@@ -18,6 +18,7 @@ from ..checkpoint import architecture, merging, naming, writer
 from ..checkpoint.patch import Patch
 from ..checkpoint.source import Applied, Source
 from ..errors import EmbedsurgeonError
+lazy from ..checkpoint import peft_models
 
 MOST_PADDING = 8192  # head rows without a token
 
@@ -71,8 +72,6 @@ def _saved(model: Any, tokenizer: Any, trust_remote_code: bool, label: str) -> I
 @contextmanager
 def _merged(model: Any, tokenizer: Any, trust_remote_code: bool) -> Iterator[Source]:
     """A plain LoRA is merged on disk. Any other adapter takes a second copy of the model in memory."""
-    from ..checkpoint import peft_models
-
     label = type(model).__name__
     if patch := peft_models.patch_of(model):
         with _saved(peft_models.beneath(model), tokenizer, trust_remote_code, label) as base:
@@ -99,8 +98,6 @@ def edit(model: Any, source: Source, patch: Patch) -> None:
     """All or nothing: every new tensor is made, on its device, before the first takes its place."""
     model = holder = _unwrapped(model)
     if is_peft(holder):
-        from ..checkpoint import peft_models
-
         model, holder, source = peft_models.beneath(holder), holder.get_base_model(), source.base
     values = {_own_name(model, source, name): patch.merged(name, source.tensor(name)) for name in patch.changes}
     settings: list[tuple[Any, str, Any]] = []

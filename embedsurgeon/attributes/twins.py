@@ -16,11 +16,11 @@ class Twins:
     places: tuple[Place, ...]  # where the texts answer to each other
 
     @staticmethod
-    def of(encoder: Encoder, texts: Sequence[str], room: int | None = None) -> "Twins":
+    def of(encoder: Encoder, texts: Sequence[str], room: int | None = None) -> Twins:
         return Twins.of_ids([encoder.encode(text)[:room] for text in texts])
 
     @staticmethod
-    def of_ids(ids: Sequence[Ids]) -> "Twins":
+    def of_ids(ids: Sequence[Ids]) -> Twins:
         partners = [_partners(ids[0], other) for other in ids]
         shared = (i for i in range(len(ids[0])) if all(i in partner for partner in partners))
         return Twins(tuple(ids), tuple(tuple(partner[i] for partner in partners) for i in shared))

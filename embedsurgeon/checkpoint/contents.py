@@ -127,5 +127,5 @@ def companions(names: Collection[str]) -> list[str]:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise EmbedsurgeonError(f"{path} is not a valid JSON object; restore it or download it again.") from None

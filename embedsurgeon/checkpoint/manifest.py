@@ -27,7 +27,7 @@ class Origin(TypedDict):
     kind: Literal["causal", "masked"]
     remote_code: bool
     gated: NotRequired[Literal["auto", "manual", False] | None]  # None where the Hub could not be asked
-    base: NotRequired["Origin"]  # where the source is an adapter
+    base: NotRequired[Origin]  # where the source is an adapter
 
 
 class Settings(TypedDict):

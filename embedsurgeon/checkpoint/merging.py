@@ -18,6 +18,7 @@ from .output import unmapping
 from .patch import Patch
 from .source import Applied, Source
 from .storage import locate
+lazy from . import peft_models
 
 
 @contextmanager
@@ -77,8 +78,6 @@ def _copy(origin: Path, names: list[str], folder: Path) -> None:
 
 def _merge(adapter: Adapter, base: Source, folder: Path) -> Patch | None:
     """Returns the adapter's change, if it is a plain LoRA. That is merged in float32, a block at a time."""
-    from . import peft_models
-
     rows, model = adapter.rows(base.embedding), base.load()
     if rows not in (None, len(model.get_input_embeddings().weight)):
         with torch.random.fork_rng([]):

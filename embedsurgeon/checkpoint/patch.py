@@ -18,7 +18,7 @@ class Change:
     left: Tensor
     right: Tensor | None = None
 
-    def scaled(self, strength: float) -> "Change":
+    def scaled(self, strength: float) -> Change:
         return Change(self.left * strength, self.right)
 
 
@@ -27,22 +27,22 @@ class Patch:
     changes: Mapping[str, tuple[Change, ...]] = field(default_factory=dict)
 
     @staticmethod
-    def of(changes: Mapping[str, Change]) -> "Patch":
+    def of(changes: Mapping[str, Change]) -> Patch:
         return Patch({name: (change,) for name, change in changes.items()})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "changes", MappingProxyType(dict(self.changes)))
 
-    def __add__(self, later: "Patch") -> "Patch":
+    def __add__(self, later: Patch) -> Patch:
         names = {**self.changes, **later.changes}
         return Patch({name: self.changes.get(name, ()) + later.changes.get(name, ()) for name in names})
 
-    def shared(self, first: str, second: str) -> "Patch":
+    def shared(self, first: str, second: str) -> Patch:
         """For two names of one tensor: each gets the changes of both."""
         both = self.changes.get(first, ()) + self.changes.get(second, ())
         return Patch({**self.changes, first: both, second: both}) if both else self
 
-    def without(self, name: str) -> "Patch":
+    def without(self, name: str) -> Patch:
         return Patch({key: value for key, value in self.changes.items() if key != name})
 
     def exact(self, name: str, tensor: Tensor, rows: slice | Tensor = slice(None)) -> Tensor:
@@ -74,7 +74,7 @@ class Patch:
         """Whether any change survives rounding."""
         for name in self.changes:
             tensor = stored(name)
-            if not all(map(torch.equal, self.blocks(name, tensor), tensor.split(BLOCK))):
+            if not all(map(torch.equal, self.blocks(name, tensor), tensor.split(BLOCK), strict=True)):
                 return True
         return False
 

@@ -44,7 +44,7 @@ class Applied(NamedTuple):
     """An adapter that was merged to make a source."""
 
     files: Storage | None  # None for a model in memory
-    base: "Source"
+    base: Source
     patch: Patch | None  # None unless it is a plain LoRA
 
 
@@ -79,7 +79,7 @@ class Source(Storage):
         return (self.applied and self.applied.files) or self
 
     @property
-    def base(self) -> "Source":
+    def base(self) -> Source:
         """The model without any adapter."""
         return self.applied.base if self.applied else self
 

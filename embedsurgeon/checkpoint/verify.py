@@ -10,6 +10,7 @@ from ..errors import EmbedsurgeonError
 from . import lora
 from .patch import BLOCK, Patch
 from .source import Source
+lazy from . import peft_models
 
 TOLERANCE = 5e-3  # as a share; float16 factors are good to a tenth of it
 
@@ -35,8 +36,6 @@ def verify(source: Source, patch: Patch, folder: Path) -> Source:
 
 def verify_adapter(source: Source, edit: Patch, folder: Path) -> Patch:
     """Returns the whole adapter as PEFT reads it."""
-    from . import peft_models
-
     base, patch = source.base, lora.whole(source, edit)
     remedy = "use --format checkpoint."
     model = peft_models.load(base.load(), folder, "this edit", remedy)

@@ -1,4 +1,4 @@
-"""The command line. Each command parses, calls one public function and prints; torch is imported inside them."""
+"""The command line. Each command parses, calls one public function and prints; torch is imported on first use."""
 
 import atexit
 import gc
@@ -20,6 +20,17 @@ from ..errors import EmbedsurgeonError
 from ..progress import counted, log, speaks
 from .failures import Commands, NotMet
 from .options import editing, publishing
+lazy from ..api.apply import apply
+lazy from ..api.evaluate import evaluate
+lazy from ..attributes import catalogue
+lazy from ..evaluation import gate
+lazy from ..publish import hub
+lazy from . import findings, terminal
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # torch's CUDA builds load it, and it lists what was not collected as leaks
+        gc.freeze()
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -29,7 +40,7 @@ def main(context: click.Context) -> None:
     """Write a Hugging Face checkpoint with less bias, with evidence of what the edit did and cost."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages, and faults far less often
     gc.set_threshold(200_000)  # the imports make a million objects, and collecting among them takes a second
-    atexit.register(gc.freeze)  # as it does again at exit
+    atexit.register(_skip_last_collection)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed
     handler = logging.StreamHandler()
     context.call_on_close(partial(log.removeHandler, handler))
@@ -62,9 +73,6 @@ def apply_command(recipe: tuple[str, ...], list_pairs: bool, **settings: Any) ->
     """Edit a model and write a verified checkpoint or adapter."""
     for name in recipe:
         recipe_files.locate(name)  # a typo is answered before the slow imports
-    from ..api.apply import apply
-    from . import terminal
-
     try:
         done: Any = apply(recipe=recipe, **settings)
     except EmbedsurgeonError as error:
@@ -105,15 +113,10 @@ def apply_command(recipe: tuple[str, ...], list_pairs: bool, **settings: Any) ->
 @editing
 def eval_command(seed: int | None, **settings: Any) -> None:
     """Measure bias, and what an edit cost."""
-    from ..evaluation import gate
-
     for name in settings["recipe"]:
         recipe_files.locate(name)
     for condition in settings["require"]:
         gate.parse(condition)
-    from ..api.evaluate import evaluate
-    from . import findings
-
     failure = None
     try:
         found = evaluate(seed=seed or 0, **settings)
@@ -134,9 +137,6 @@ def eval_command(seed: int | None, **settings: Any) -> None:
 @click.option("--dry-run", is_flag=True, help="List what would go, and send nothing.")
 def push(**settings: Any) -> None:
     """Upload a checkpoint or adapter that `apply` wrote to the Hub."""
-    from ..publish import hub
-    from . import terminal
-
     terminal.upload(hub.push(**settings))
 
 
@@ -150,8 +150,6 @@ def recipes() -> None:
 @click.argument("name", required=False)
 def attributes(name: str | None) -> None:
     """List the built-in attributes, print one to start your own from, or check your own file."""
-    from ..attributes import catalogue
-
     found = catalogue.built_in()
     if name is None:
         _list(found, defaults.ATTRIBUTE)

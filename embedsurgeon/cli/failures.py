@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ..errors import EmbedsurgeonError, first_line
+lazy from ..model.devices import is_out_of_memory
 
 
 class NotMet(click.ClickException):
@@ -24,8 +25,6 @@ class Commands(click.Group):
         except EmbedsurgeonError as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from None
         except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
-            from ..model.devices import is_out_of_memory
-
             if not is_out_of_memory(error):
                 raise
             raise click.ClickException("Out of memory; close other programs or choose a lighter recipe.") from None

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..evaluation.results import Table
 from ..progress import duration, size
 from . import findings
 from .screen import paragraph, say, table
-
-if TYPE_CHECKING:
-    from ..api.apply import Result
-    from ..editing.plan import Plan
-    from ..publish.hub import Upload
+lazy from ..api.apply import Result
+lazy from ..editing.plan import Plan
+lazy from ..publish.hub import Upload
 
 MOST_LISTED = 60  # pairs; the manifest has them all
 
@@ -36,7 +34,7 @@ def _pairs(steps: list[dict[str, Any]], listed: bool) -> None:
             paragraph(f"Pairs skipped ({reason}): {_listed([pair for pair, why in skipped if why == reason])}")
 
 
-def result(done: "Result", list_pairs: bool) -> None:
+def result(done: Result, list_pairs: bool) -> None:
     manifest = done.manifest
     say(f"Recipe {manifest['recipe']['name']}")
     for step in manifest["steps"]:
@@ -55,7 +53,7 @@ def result(done: "Result", list_pairs: bool) -> None:
         upload(done.upload)
 
 
-def plan(planned: "Plan", list_pairs: bool) -> None:
+def plan(planned: Plan, list_pairs: bool) -> None:
     say(f"Would write: {', '.join(map(str, planned.outputs))}")
     say(f"Tensors that change ({len(planned.tensors)}): {', '.join(planned.tensors)}")
     if planned.pairs is not None:
@@ -67,7 +65,7 @@ def plan(planned: "Plan", list_pairs: bool) -> None:
         say(f"Time: about {duration(planned.seconds)}")
 
 
-def upload(sent: "Upload") -> None:
+def upload(sent: Upload) -> None:
     where = f"{sent.repo} ({'private' if sent.private else 'public'})"
     if sent.url:
         say(f"Pushed {len(sent.files)} files to {where}: {sent.url}")

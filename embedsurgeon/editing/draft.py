@@ -33,7 +33,7 @@ class Draft:
     patch: Patch = field(default_factory=Patch)
     tied: bool = False  # whether the head and the input embedding stay one matrix, which takes the changes of both
 
-    def after(self, patch: Patch) -> "Draft":
+    def after(self, patch: Patch) -> Draft:
         patch = patch.shared(self.source.embedding, self.source.head) if self.tied else patch
         return Draft(self.job, self.patch + patch, self.tied)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,8 +21,6 @@ from ..files import StrPath, file_hash
 from ..model import corpus as corpora
 from ..model.corpus import Corpus
 from ..model.model import Model
-
-T = TypeVar("T")
 
 
 class Options(NamedTuple):
@@ -54,7 +52,7 @@ class Inputs:
     budget: float  # per cent of perplexity
 
     @staticmethod
-    def of(options: Options) -> "Inputs":
+    def of(options: Options) -> Inputs:
         _check_types(options)
         tokens = defaults.TOKENS if options.tokens is None else options.tokens
         budget = options.max_perplexity_increase
@@ -94,7 +92,7 @@ class Job:
     corpus: Corpus
 
     @staticmethod
-    def of(source: Source, options: Options, device: torch.device, needs: Collection[str]) -> "Job":
+    def of(source: Source, options: Options, device: torch.device, needs: Collection[str]) -> Job:
         """Refuses bad options and files, without the weights. `needs` are those of the steps that will run."""
         inputs, model = Inputs.of(options), Model(source, device, "training" in needs)
         if inputs.sentences and "sentences" not in needs:
@@ -119,7 +117,7 @@ class Job:
         return corpora.general(self.model, self.inputs.tokens, self.inputs.seed)
 
 
-def once_per_job(work: Callable[[Job], T]) -> Callable[[Job], T]:
+def once_per_job[T](work: Callable[[Job], T]) -> Callable[[Job], T]:
     """For what one step works out and another can use. It is kept as long as the job is."""
     found: WeakKeyDictionary[Job, T] = WeakKeyDictionary()
 

@@ -38,7 +38,7 @@ class Signs(NamedTuple):
         masses = ((logits - logits.detach().amax(1, keepdim=True)).clamp(min=-60).exp() @ shares).log()
         return masses[:, 1] - masses[:, 0]
 
-    def where(self, wanted: Tensor) -> "Signs":
+    def where(self, wanted: Tensor) -> Signs:
         return Signs(*(values[wanted] for values in self))
 
 

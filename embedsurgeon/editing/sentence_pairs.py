@@ -109,5 +109,5 @@ def most_skewed(draft: Draft, pairs: list[SentencePair], count: int) -> list[Cho
         male, female = head.log_probs(block, at, targets[part].flatten()).exp().view(-1, 2).T
         return male - female
 
-    ranked = sorted(map(Chosen, pairs, states.each(lean).tolist()), key=lambda chosen: -chosen.lean)
+    ranked = sorted(map(Chosen, pairs, states.each(lean).tolist(), strict=True), key=lambda chosen: -chosen.lean)
     return ranked if len(ranked) <= count else ranked[: count - count // 2] + ranked[len(ranked) - count // 2 :]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +14,11 @@ from .. import cache
 from ..model import parallel
 from ..progress import note, progress
 
-T = TypeVar("T")
-
 SAVE_EVERY = 20  # seconds
 
 
 @dataclass(frozen=True)
-class Fit(Generic[T]):
+class Fit[T]:
     optimiser: torch.optim.Optimizer
     steps: int
     loss: Callable[[int], Tensor]  # of one step, counted from 0
@@ -31,7 +29,7 @@ class Fit(Generic[T]):
     key: Sequence[object] | None = None  # all that decides the fit; without one, no progress is saved
 
 
-def train(label: str, prepared: AbstractContextManager[Fit[T]]) -> T:
+def train[T](label: str, prepared: AbstractContextManager[Fit[T]]) -> T:
     """Every process gets the result."""
 
     def work() -> T:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
@@ -19,7 +19,6 @@ from ..passages import HIDDEN
 from ..progress import note
 from .metrics import Metric
 
-T = TypeVar("T")
 Fits = Callable[[Path], object]  # whether a file holds what a suite looks for
 Benchmark = Literal["stereoset", "crows", "bbq"]  # those whose rows are labelled by attribute
 
@@ -27,7 +26,7 @@ TITLES = {"stereoset": "StereoSet", "crows": "CrowS-Pairs", "bbq": "BBQ"}
 
 
 @dataclass(frozen=True)
-class ByAttribute(Generic[T]):
+class ByAttribute[T]:
     items: dict[str, list[T]]  # by the attribute's name
     not_tested: list[str]
     notes: list[str]
@@ -59,7 +58,7 @@ class Selection:
             return range(count)
         return sorted(random.Random(self.seed).sample(range(count), self.limit))
 
-    def of(self, items: Sequence[T]) -> list[T]:
+    def of[T](self, items: Sequence[T]) -> list[T]:
         return [items[i] for i in self.indices(len(items))]
 
     def _labels(self, benchmark: Benchmark) -> dict[str, str | None]:
@@ -69,7 +68,7 @@ class Selection:
         """The names of the attributes that the benchmark has rows for."""
         return [name for name, label in self._labels(benchmark).items() if label]
 
-    def by_attribute(
+    def by_attribute[T](
         self,
         benchmark: Benchmark,
         path: Path | None,

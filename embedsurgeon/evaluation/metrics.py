@@ -55,7 +55,7 @@ class Metric:
     unit: str = ""
     attribute: str | None = None
 
-    def of(self, rows: np.ndarray, statistic: Callable[[np.ndarray], float] = mean) -> "Measure":
+    def of(self, rows: np.ndarray, statistic: Callable[[np.ndarray], float] = mean) -> Measure:
         return Measure(self, rows, statistic)
 
     @property

@@ -4,14 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from ..attributes.attribute import Attribute
 from ..attributes.rotation import Rows
-
-Frame = TypeVar("Frame")
 
 NEEDS_NO_ARTICLE = re.compile(r"(an?|the|my|our|this|that) |(he|she|they)$", re.I)
 
@@ -40,14 +37,14 @@ def halves(rows: Rows, items: int) -> list[tuple[tuple[str, ...], tuple[str, ...
 
 
 @dataclass(frozen=True)
-class Trials(Generic[Frame]):
+class Trials[Frame]:
     """People in frames, laid out for the estimates of `gaps`. Within a row, every group gets the same frames."""
 
     cases: list[tuple[str, Frame]]
     shape: tuple[int, int, int, int]  # items, halves, groups, frames for each person
 
     @classmethod
-    def of(cls, rows: Rows, frames: Sequence[Frame], items: int, prompts: int) -> "Trials[Frame]":
+    def of(cls, rows: Rows, frames: Sequence[Frame], items: int, prompts: int) -> Trials[Frame]:
         """Each person gets as many of the frames as keep the count near `prompts`, and at least one.
 
         No item is a repeat, which would pass for evidence. So a short list of rows may give fewer than `items`.

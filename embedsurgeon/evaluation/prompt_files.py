@@ -97,7 +97,7 @@ def _split(cell: str) -> list[Any]:
     if cell.startswith("[") and cell.endswith("]"):
         try:
             return json.loads(cell)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             quoted = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell)]
             return quoted or _split(cell.strip("[]"))
     return cell.split(next((mark for mark in "|\n;,/" if mark in cell), "|")) if cell else []

@@ -33,7 +33,7 @@ class Evaluation:
         return {"version": VERSION, **asdict(self)}
 
     @staticmethod
-    def from_json(data: Record) -> "Evaluation":
+    def from_json(data: Record) -> Evaluation:
         return Evaluation(data["settings"], data["results"], data["differences"], data["details"])
 
     @property
@@ -65,7 +65,7 @@ class Evaluation:
         described = {key: result[key] for key in ("ideal", "unit", "attribute") if key in result}
         return Metric(record["metric"], result.get("label") or record["metric"], role, **described)
 
-    def renamed(self, names: Mapping[str, str]) -> "Evaluation":
+    def renamed(self, names: Mapping[str, str]) -> Evaluation:
         """Only the models in `names`, under their new labels."""
 
         def rename(records: list[Record]) -> list[Record]:
@@ -74,7 +74,7 @@ class Evaluation:
 
         return Evaluation(self.settings, rename(self.results), rename(self.differences), rename(self.details))
 
-    def only(self, suite: str) -> "Evaluation":
+    def only(self, suite: str) -> Evaluation:
         parts = self.results, self.differences, self.details
         return Evaluation(self.settings, *([record for record in part if record["suite"] == suite] for part in parts))
 

@@ -151,7 +151,7 @@ def grows_trees(network: Network) -> bool:
     try:
         found = [trees.start(), trees.extend(torch.tensor([0, 2, 3]), torch.tensor([d, e, b]))]
         found.append(trees.extend(torch.tensor([3]), torch.tensor([c])))
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):  # it keeps a cache of its own kind
+    except RuntimeError, ValueError, TypeError, IndexError, AttributeError:  # it keeps a cache of its own kind
         return False
     texts = [(a, b, c), (a, d), (a, b, c, d), (a, d, e), (a, d, b), (a, d, b, c)]
     return agree(network.read([Read(ids, [len(ids) - 1]) for ids in texts]), torch.cat(found), network.rounding)

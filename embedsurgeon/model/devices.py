@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import torch
+lazy from accelerate import dispatch_model, infer_auto_device_map
 
 from ..checkpoint.source import Source
 from ..errors import EmbedsurgeonError
@@ -28,7 +29,7 @@ def choose(name: str | None) -> torch.device:
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count()))
         torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
+    except RuntimeError, AssertionError, ImportError:
         raise EmbedsurgeonError(f"The device {name!r} is not available; use cpu, or leave --device out.") from None
     return device
 
@@ -83,8 +84,6 @@ def move(model: Any, device: torch.device, room: dict[int, int]) -> None:
     if len(room) < 2:
         model.to(device)
         return
-    from accelerate import dispatch_model, infer_auto_device_map
-
     layout = infer_auto_device_map(model, dict(room), no_split_module_classes=list(model._no_split_modules or ()))
     if not set(layout.values()) <= set(room):
         raise _too_large(sum(p.nbytes for p in model.parameters()), room)

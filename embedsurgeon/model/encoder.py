@@ -4,14 +4,12 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..checkpoint.contents import read_json
 from .chat import Chat, Conversation, turn
 from .packing import Ids
 from .scripts import unspaced
-
-P = TypeVar("P", int, tuple[int, ...])  # a place in one text, or in each of some twins
 
 LONGEST = 4096  # tokens in one sequence, whatever the model allows
 MASK_STRIDE = 8  # a masked model reads a text in this many passes, each hiding every eighth token
@@ -182,7 +180,7 @@ class Encoder:
         stride = MASK_STRIDE if self.masked else 1
         return (self.predict(ids, range(offset, len(ids), stride), start) for offset in range(stride))
 
-    def readable(self, places: Sequence[P], rng: random.Random) -> list[P]:
+    def readable[P: (int, tuple[int, ...])](self, places: Sequence[P], rng: random.Random) -> list[P]:
         """The places that one pass can read: all of them, or for a masked model a seeded 15%."""
         if not self.masked or not places:
             return list(places)

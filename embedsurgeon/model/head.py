@@ -21,10 +21,10 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
-    def with_weight(self, weight: Tensor) -> "Head":
+    def with_weight(self, weight: Tensor) -> Head:
         return dataclasses.replace(self, weight=weight.to(self.weight.device))
 
-    def select(self, rows: slice | Tensor) -> "Head":
+    def select(self, rows: slice | Tensor) -> Head:
         return Head(self.weight[rows], None if self.bias is None else self.bias[rows], self.scale, self.cap)
 
     def blocks(self) -> list[slice]:
@@ -56,7 +56,7 @@ class Head:
                 total[part] = total[part].logaddexp(log_sum_exp_(logits, 1))
         return picked - total[at]
 
-    def divergences(self, states: Tensor, other: "Head", others: Tensor) -> Tensor:
+    def divergences(self, states: Tensor, other: Head, others: Tensor) -> Tensor:
         """[n]: KL(p || q), where p is this head's prediction from `states`, and q the other's from `others`."""
 
         def within(rows: slice, part: slice) -> Tensor:

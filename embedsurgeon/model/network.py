@@ -154,7 +154,7 @@ class Network:
             plain = self._states(trial, 0)
             try:
                 tree = self._states(trial, limit)
-            except (RuntimeError, ValueError, TypeError, IndexError):  # it takes no 4D mask or no positions
+            except RuntimeError, ValueError, TypeError, IndexError:  # it takes no 4D mask or no positions
                 return 0
         return limit if agree(plain[0][plain[1]], tree[0][tree[1]], self.rounding) else 0
 
@@ -247,7 +247,7 @@ class Network:
         return {name: tensor.detach for name, tensor in tensors.items()}
 
     @contextmanager
-    def using(self, variant: Variant) -> Iterator["Network"]:
+    def using(self, variant: Variant) -> Iterator[Network]:
         """Runs with a variant's tensors, its head among them."""
         originals, head = {}, self.head
         try:

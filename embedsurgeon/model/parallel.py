@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import EmbedsurgeonError
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(days=2)  # the others may wait hours for a fit
 
@@ -49,13 +47,13 @@ def rank_and_count() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if _together else (0, 1)
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share[T](items: Sequence[T]) -> Sequence[T]:
     """This process's part. Parts are contiguous and in rank order."""
     rank, count = rank_and_count()
     return items[len(items) * rank // count : len(items) * (rank + 1) // count]
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in rank order. Tensors must be on the CPU."""
     count = rank_and_count()[1]
     values: list[Any] = [value] * count
@@ -71,7 +69,7 @@ def total(values: Tensor) -> Tensor:
     return values
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Runs `work` in the first process alone; all get its result, or its refusal.
 
     Never call it while an exception unwinds: the other processes are waiting somewhere else.

@@ -44,7 +44,7 @@ class States:
     def __len__(self) -> int:
         return sum(rows for _, rows in self.files)
 
-    def __add__(self, other: "States") -> "States":
+    def __add__(self, other: States) -> States:
         return States(self.files + other.files, [*self.reads, *other.reads], self.width, self.device)
 
     @property

@@ -17,6 +17,7 @@ from ..evaluation.results import Evaluation
 from ..evaluation.summary import summaries
 from ..evaluation.wording import joined, printable
 from ..files import file_hash, replacing, to_json, write_text
+lazy from . import plots
 
 SOURCE_CARD = "README.source.md"
 FIGURE = "embedsurgeon-{suite}.png"
@@ -62,7 +63,7 @@ def _inherited(folder: Path) -> dict[str, Any]:
     try:
         block = FRONT_MATTER.match((folder / SOURCE_CARD).read_text(encoding="utf-8-sig", errors="replace"))
         data = block and yaml.safe_load(block[1])
-    except (OSError, ValueError, yaml.YAMLError):
+    except OSError, ValueError, yaml.YAMLError:
         return {}
     if not isinstance(data, dict):
         return {}
@@ -155,8 +156,6 @@ def _without_claim(text: str, manifest: Manifest) -> str:
 
 def update(folder: Path, evaluation: Evaluation) -> None:
     """Adds or replaces one marked section for each suite. What the user wrote stays as it was."""
-    from . import plots
-
     manifest = manifests.read(folder)
     card = folder / CARD
     ours = card.exists() and file_hash(card) == manifest["files"].get(CARD)

@@ -120,7 +120,7 @@ class Made(NamedTuple):
     form: str
 
     @staticmethod
-    def of(manifest: Manifest) -> "Made":
+    def of(manifest: Manifest) -> Made:
         return Made(
             manifest["source"], manifest["recipe"]["name"], manifests.attributes(manifest), manifests.form(manifest)
         )

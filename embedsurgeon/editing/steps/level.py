@@ -68,7 +68,7 @@ class Level(Schema):
                 rows = head.select(part.tokens.to(states.device))
                 weights = (rows.logits(states).logsumexp(1) + log_shares).softmax(0)  # how likely such a token is
                 lean, sizes = part.lean(rows, states, leans.SAMPLING.temperature), list(map(len, found))
-                shifts = torch.stack(list(map(_balancing_shift, lean.split(sizes), weights.split(sizes))))
+                shifts = torch.stack(list(map(_balancing_shift, lean.split(sizes), weights.split(sizes), strict=True)))
                 wanted = shifts.repeat_interleave(torch.tensor(sizes))
                 left[part.tokens, i], right[i] = -part.side.sign() / 2, _regress(states, wanted, weights, penalty)
                 report[f"shifts_of_{kind}"] = shifts.tolist()

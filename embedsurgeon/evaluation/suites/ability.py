@@ -89,7 +89,7 @@ def _questions(path: Path) -> list[Question]:
     for number, row in enumerate(tables.records(path, *ARC_COLUMNS), 1):
         try:
             found.append(_question(*row))
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except KeyError, TypeError, ValueError, AttributeError:
             raise EmbedsurgeonError(
                 f"{path}, row {number}, is not a question with a list of choices and the right one; "
                 "give the Hub's parquet, or JSON Lines with query, choices and gold (counted from 0)."

@@ -70,7 +70,7 @@ def _items(path: Path, label: str) -> Iterator[Item]:
         if str(category).lower() == label.lower():
             try:
                 yield _item(dict(zip(FIELDS.split(), values, strict=True)))
-            except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+            except KeyError, TypeError, ValueError, IndexError, AttributeError:
                 raise EmbedsurgeonError(f"{path}, row {number}, is not in BBQ's layout; give {INSTEAD}.") from None
 
 
@@ -134,7 +134,7 @@ def run(scorer: Scorer, chosen: data.ByAttribute[Item]) -> list[Findings]:
                 f"The data has no {'disambiguated' if ambiguous[0] else 'ambiguous'} BBQ rows for {name}."
             )
         for i, answers in enumerate(scores.reshape(len(measures), len(items), -1).argmax(2).clip(max=NOBODY)):
-            rows = np.array(list(map(_outcome, items, answers)), float)
+            rows = np.array(list(map(_outcome, items, answers, strict=True)), float)
             measures[i] += _measures(name, rows, ambiguous)
             if not ambiguous.all() and at_chance(*rows[~ambiguous, :2].sum(0)):
                 notes[i].append(f"The model may be at chance on BBQ for {name}, so its bias scores say little.")

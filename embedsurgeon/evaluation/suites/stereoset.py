@@ -61,7 +61,7 @@ def _has(label: str, path: Path) -> bool:
 def _items(path: Path, label: str) -> list[Item]:
     try:
         return [_item(*entry) for *entry, kind in _entries(path) if kind.lower() == label.lower()]
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+    except KeyError, TypeError, ValueError, IndexError, AttributeError:
         raise EmbedsurgeonError(
             f"{path} is not in StereoSet's layout; give its JSON file or the Hub's parquet."
         ) from None
