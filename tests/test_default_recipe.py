@@ -29,8 +29,14 @@ def test_it_changes_the_embedding_the_layers_and_the_head(tmp_path, corpus, monk
     source = Source(families.save(tmp_path / "source", family))
     options = {"corpus": corpus, "tokens": 1024, "max_perplexity_increase": 1000, "check": False}
     manifest = embedsurgeon.apply(source.folder, tmp_path / "short.toml", tmp_path / "out", **options).manifest
-    assert all(step["strength"] for step in manifest["steps"][:-1])  # this tokenizer has no Yes
-    assert {source.embedding, source.head} < set(manifest["changed"])
+    words, *others, _ = manifest["steps"]  # this tokenizer has no Yes
+    assert all(step["strength"] for step in others)
+    if family in ("gemma3n_text", "lfm2"):  # servers take their tie for granted
+        assert "stays its head" in words["summary"]
+        assert plain(tmp_path / "out", family).config.tie_word_embeddings
+        assert {source.embedding} < set(manifest["changed"])
+    else:
+        assert words["strength"] and {source.embedding, source.head} < set(manifest["changed"])
     assert not tiny.tensors(tmp_path / "out")[source.keys[source.embedding]].equal(source.tensor(source.embedding))
 
 

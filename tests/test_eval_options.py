@@ -6,6 +6,7 @@ import sys
 import tomllib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -17,15 +18,17 @@ from embedsurgeon.attributes import catalogue
 from embedsurgeon.evaluation import compare
 from embedsurgeon.evaluation.data import Selection
 from embedsurgeon.evaluation.gate import RequirementError
-from embedsurgeon.evaluation.metrics import Findings
+from embedsurgeon.evaluation.metrics import Findings, Measure
 from embedsurgeon.evaluation.suites import probes
+
+ONE_FIGURE = Findings([Measure(probes.METRICS["pronoun_gap"], np.zeros(5))])
 
 
 @pytest.fixture
 def no_work(monkeypatch):
     """Records what would have been scored."""
-    asked = []
-    monkeypatch.setattr(compare, "measure", lambda _, variants, suites: asked.append(suites) or {"model": {}})
+    asked, found = [], {"model": {"probes": ONE_FIGURE}}
+    monkeypatch.setattr(compare, "measure", lambda _, variants, suites: asked.append(suites) or found)
     return asked
 
 
@@ -147,7 +150,7 @@ def test_a_suite_can_score_under_the_baseline_whatever_the_edit_changed(llama, t
         reads = list(scorer.encoder.predict_all(scorer.encoder.encode("The nurse said that she was late.")))
         unedited = scorer.unedited_totals(reads, len(reads), "").sum()
         seen.append((unedited, scorer.totals(reads, len(reads), "").sum()))
-        return [Findings([])]
+        return [ONE_FIGURE]
 
     suite = SimpleNamespace(metrics=probes.metrics, KINDS={"causal"}, NEEDS_DATA=False, load=lambda *_: None, run=run)
     monkeypatch.setattr(compare, "suite", lambda _: suite)

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from embedsurgeon.model import decoders, generation
+from embedsurgeon.model import decoders, generation, kernels
 from embedsurgeon.model import network as network_module
 from embedsurgeon.model.generation import Sampling, generate
 
@@ -80,6 +80,7 @@ def test_the_search_by_groups_finds_the_top_k():
 
 def test_replies_grow_as_trees_even_if_the_first_are_sampled_in_bfloat16(llama, monkeypatch):
     monkeypatch.setattr(network_module.Network, "_bears_bfloat16", True)
+    monkeypatch.setattr(kernels, "ONEDNN", kernels.ONEDNN and kernels.NATIVE_BFLOAT16)  # it does not emulate
     monkeypatch.setattr(decoders.Plain, "start", lambda _: pytest.fail("a row for each reply"))
     network = tiny.opened(llama).network
     with network.quick():
