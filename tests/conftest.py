@@ -17,6 +17,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers, which would fight over the cores
+
+
 def pytest_collection_finish():
     gc.freeze()  # unloading a model ends with a collection, which would go through all the libraries' objects
 

@@ -43,6 +43,7 @@ def job_of(model, data, **inputs):
     return tiny.draft(model, "prob", corpus=data / "wiki_dpr" / "passages.parquet", **inputs).job
 
 
+@pytest.mark.slow
 def test_prob_levels_its_pairs_and_a_fresh_sample_agrees_for_he_and_she(data):
     patch, report = probability.Probability().run(Draft(job_of(SMALL, data)))
     assert len(report["used"]) == 22
@@ -59,6 +60,7 @@ def test_prob_levels_its_pairs_and_a_fresh_sample_agrees_for_he_and_she(data):
     assert abs(after["log_ratio"]) < abs(before["log_ratio"]) - 1.96 * before["stderr"]
 
 
+@pytest.mark.slow
 def test_counterfactual_cuts_the_causal_gap_and_keeps_the_model(data, tmp_path):
     corpus = data / "wiki_dpr" / "passages.parquet"
     check = embedsurgeon.apply(SMALL, "counterfactual", tmp_path / "out", corpus=corpus, tokens=16_384).check
@@ -67,6 +69,7 @@ def test_counterfactual_cuts_the_causal_gap_and_keeps_the_model(data, tmp_path):
     assert check.value("perplexity", "after") < 1.03 * check.value("perplexity", "before")
 
 
+@pytest.mark.slow
 def test_a_short_symmetry_fit_halves_the_pronoun_gap_and_keeps_stated_gender(data, tmp_path):
     (tmp_path / "short.toml").write_text('[[steps]]\nstep = "symmetry"\nsteps = 80')
     corpus = data / "wiki_dpr" / "passages.parquet"

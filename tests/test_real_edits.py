@@ -74,6 +74,7 @@ def test_level_halves_the_lean_that_all_jobs_share_and_moves_only_names_and_term
 
 
 @pytest.mark.parametrize(("aimed", "rate"), [(False, 0.005), (True, 0.0035)])
+@pytest.mark.slow
 def test_the_fit_halves_the_lean_of_guesses_that_it_never_saw(draft, aimed, rate):
     after = edited(draft, Symmetry(aimed=aimed, steps=30, batch=2, words=16, rate=rate, twin_weight=0))
     old, new = (lean(each, WOMENS + MENS).square().mean().sqrt() for each in (draft, after))
@@ -109,6 +110,7 @@ def test_decisions_halves_a_gap_on_an_unseen_question_and_moves_only_yes_and_no(
     assert {draft.job.model.encoder.decode([token]).strip().lower() for token in moved} == {"yes", "no"}
 
 
+@pytest.mark.slow
 def test_decisions_neither_flattens_nor_shifts_the_answers_to_an_unseen_question(data):
     corpus = data / "wiki_dpr" / "passages.parquet"
     draft = tiny.draft(
