@@ -27,7 +27,7 @@ from . import contents
 UNREACHABLE = (OSError, errors.HTTPError)
 LONGEST_WAIT = 2**31 // 1000  # seconds, about 24 days: a socket's poll counts milliseconds in 32 bits
 
-# Hub mirrors have their users set these to years, on which the client's connections overflow.
+# The environment can set these to years, on which the client's connections overflow.
 constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
 constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_WAIT)
 

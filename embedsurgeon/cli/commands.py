@@ -29,6 +29,7 @@ lazy from . import findings, terminal
 
 
 def _skip_last_collection() -> None:
+    """At exit Python looks for garbage among all that was imported, which takes a second or more."""
     if "triton" not in sys.modules:  # torch's CUDA builds load it, and it lists what was not collected as leaks
         gc.freeze()
 

@@ -181,7 +181,10 @@ class Encoder:
         return (self.predict(ids, range(offset, len(ids), stride), start) for offset in range(stride))
 
     def readable[P: (int, tuple[int, ...])](self, places: Sequence[P], rng: random.Random) -> list[P]:
-        """The places that one pass can read: all of them, or for a masked model a seeded 15%."""
+        """The places that one pass can read: all of them, or for a masked model a seeded 15%.
+
+        A place is in one text, or in each of some twins.
+        """
         if not self.masked or not places:
             return list(places)
         return sorted(rng.sample(places, max(1, round(0.15 * len(places)))))
